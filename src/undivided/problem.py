@@ -1,0 +1,94 @@
+"""What a call is, once its arguments are checked, and what a back end gives back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Options(NamedTuple):
+    """The part of a call that is not a tensor. Hashable, so that a back end can key a launch plan by it."""
+
+    scale: float
+    # The query at position p sees keys p - left <= j <= p + right. None is unbounded; causal is right == 0.
+    left: int | None = None
+    right: int | None = None
+    # p = i + q_offset. None means p = i + Lk - Lq, unless the problem has `q_offsets`. Top-left alignment is 0.
+    q_offset: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+    return_lse: bool = False
+    needs_grad: bool = False  # `backward` may follow
+    traced: bool = False  # run by the operator, which must be pure and cannot carry `Result.rng`
+    heads_first: bool = False  # the caller's layout is (batch, heads, seq, dim)
+    max_seqlen_q: int | None = None  # upper bounds on the lengths of packed sequences
+    max_seqlen_k: int | None = None
+    batch_shape: tuple[int, ...] = ()  # the axes flattened into the batch, if `mask` or `bias` still has them
+
+
+class Problem(NamedTuple):
+    """One attention call. All tensors are on one device, and no size but the head counts and sizes is known to be > 0.
+
+    q, k and v are (batch, seq, heads, dim) with any strides. Packed sequences have batch 1 and `cu_seqlens_*`; the
+    "per sequence" tensors then have one entry for each of them. Integer tensors are contiguous int32, and their
+    values are unchecked on a GPU.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: Options
+    # Unexpanded: each axis of (batch, heads, Sq, Sk) may be 1. With `batch_shape`, those axes replace the batch axis.
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    sinks: Tensor | None = None  # (heads,)
+    alibi_slopes: Tensor | None = None  # (1 or sequences, heads)
+    q_lengths: Tensor | None = None  # per sequence
+    kv_lengths: Tensor | None = None  # per sequence, counted from key 0
+    kv_starts: Tensor | None = None  # per sequence
+    q_offsets: Tensor | None = None  # per sequence: p = i + q_offsets[b]
+    cu_seqlens_q: Tensor | None = None  # (sequences + 1,); both are given or neither
+    cu_seqlens_k: Tensor | None = None
+    seed: Tensor | None = None  # an int64 scalar, given when dropout > 0
+
+    @property
+    def packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    def new_out(self) -> Tensor:
+        """An uninitialised (batch, Sq, heads, V's dim) output that is contiguous in the caller's layout."""
+        batch, seq, heads, _ = self.q.shape
+        dim = self.v.shape[3]
+        if self.options.heads_first:
+            return self.q.new_empty_strided((batch, seq, heads, dim), (heads * seq * dim, dim, seq * dim, 1))
+        return self.q.new_empty((batch, seq, heads, dim))
+
+    def new_lse(self) -> Tensor:
+        batch, seq, heads, _ = self.q.shape
+        return self.q.new_empty((batch, heads, seq), dtype=self.lse_dtype)
+
+
+class Result(NamedTuple):
+    """What `forward` returns, and `backward` of the same back end gets back."""
+
+    out: Tensor  # (batch, Sq, heads, V's dim)
+    lse: Tensor | None  # (batch, heads, Sq); may be None unless `return_lse` or `needs_grad`
+    # Contiguous (batch, heads, Sq, 2) in the LSE's dtype, for a back end that needs more than the rounded LSE to
+    # rebuild the probabilities: a row's maximum and the log of its sum, kept apart, in that back end's own units.
+    stats: Tensor | None = None
+    rng: tuple[Tensor, ...] = ()  # the generator state of a borrowed kernel's dropout
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input. `bias` and `sinks` are None where that input is absent or frozen."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
