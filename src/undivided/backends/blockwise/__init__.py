@@ -1,0 +1,16 @@
+"""Attention one tile at a time, in PyTorch operators: any device, dtype and option, in linear memory.
+
+`bounds` says which keys each query sees, `tiles` cuts the work up, `scores` evaluates one tile, and `passes` holds the
+loops. All arithmetic is in float32, or float64 for float64 inputs.
+"""
+
+from collections.abc import Iterator
+
+from undivided.backends.blockwise.passes import backward, differentiable, forward
+from undivided.problem import Problem
+
+__all__ = ["backward", "differentiable", "forward", "refusals"]
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    yield from ()

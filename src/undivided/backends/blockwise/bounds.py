@@ -1,0 +1,76 @@
+"""Reduces causal, window, lengths and packing to one interval of keys for each query, without reading them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from undivided.problem import Problem
+
+_WIDEST_WINDOW = 2**62  # so that adding a position cannot overflow
+
+
+class Bounds(NamedTuple):
+    """Integers for each query that broadcast to (batch, 1, Sq, 1). Keys are numbered as rows of the K tensor."""
+
+    sequence: Tensor
+    place: Tensor  # i, within the sequence
+    origin: Tensor  # the sequence's key 0
+    position: Tensor
+    first: Tensor  # the query sees first <= key < stop
+    stop: Tensor
+    padding: Tensor | None  # broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence
+
+
+class _Tokens(NamedTuple):
+    """Where the queries or the keys lie."""
+
+    sequence: Tensor  # per token
+    place: Tensor  # per token, within its sequence
+    origins: Tensor  # per sequence
+    lengths: Tensor  # per sequence
+
+
+def _locate(x: Tensor, offsets: Tensor | None, limits: Tensor | None) -> _Tokens:
+    """Whatever the offsets and limits hold, the sequence numbers are valid indices and the lengths fit the tensor."""
+    batch, size = x.shape[:2]
+    token = torch.arange(size, device=x.device).view(1, 1, size, 1)
+    if offsets is None:
+        sequence = torch.arange(batch, device=x.device).view(batch, 1, 1, 1)
+        origins, lengths, place = token.new_zeros(1), token.new_full((1,), size), token
+    else:
+        offsets = offsets.long().clamp(0, size)
+        origins, lengths = offsets[:-1], offsets.diff()
+        sequence = (torch.searchsorted(offsets, token, right=True) - 1).clamp(0, len(origins) - 1)
+        place = token - origins[sequence]
+    if limits is not None:
+        lengths = lengths.minimum(limits)
+    return _Tokens(sequence, place, origins, lengths.clamp(min=0))
+
+
+def _look_up(values: Tensor, sequence: Tensor) -> Tensor:
+    """A value that all sequences share stays unexpanded, and so do the masks of the tiles."""
+    return values.view(1, 1, 1, 1) if len(values) == 1 else values[sequence]
+
+
+def find_bounds(problem: Problem) -> Bounds:
+    options = problem.options
+    queries = _locate(problem.q, problem.cu_seqlens_q, problem.q_lengths)
+    keys = _locate(problem.k, problem.cu_seqlens_k, problem.kv_lengths)
+    starts = keys.origins.new_zeros(1) if problem.kv_starts is None else problem.kv_starts.long().clamp(min=0)
+    length_q, origin, first, stop = (
+        _look_up(values, queries.sequence) for values in (queries.lengths, keys.origins, starts, keys.lengths)
+    )
+
+    offset = options.q_offset if problem.q_offsets is None else _look_up(problem.q_offsets, queries.sequence)
+    position = queries.place + (stop - length_q if offset is None else offset)
+    if options.left is not None:
+        first = first.maximum(position - min(options.left, _WIDEST_WINDOW))
+    if options.right is not None:
+        stop = stop.minimum(position + min(options.right, _WIDEST_WINDOW) + 1)
+    stop = stop.where((queries.place >= 0) & (queries.place < length_q), 0)
+
+    padding = None
+    if problem.packed or problem.kv_lengths is not None or problem.kv_starts is not None:
+        padding = (keys.place < _look_up(starts, keys.sequence)) | (keys.place >= _look_up(keys.lengths, keys.sequence))
+    return Bounds(queries.sequence, queries.place, origin, origin + position, origin + first, origin + stop, padding)

@@ -1,0 +1,199 @@
+"""The loops over tiles.
+
+`Result.stats` holds each row's peak, its largest score over the keys (-inf if it sees none), and LSE - peak. Their sum
+would round the second away beside a huge score.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from undivided.backends.blockwise import tiles as tiling
+from undivided.backends.blockwise.bounds import Bounds, find_bounds
+from undivided.backends.blockwise.scores import (
+    capped_products,
+    dropout_factors,
+    finish_scores,
+    hidden,
+    load_keys,
+    load_rows,
+    per_key,
+    per_row,
+)
+from undivided.backends.blockwise.tiles import Tile
+from undivided.backends.precision import without_autocast
+from undivided.problem import Gradients, Problem, Result
+
+
+def _finite(peak: Tensor) -> Tensor:
+    """A peak that can be subtracted from -inf."""
+    return peak.clamp(min=torch.finfo(peak.dtype).min)
+
+
+def _sinks(problem: Problem) -> Tensor | None:
+    return None if problem.sinks is None else problem.sinks.to(problem.lse_dtype).view(1, -1, 1, 1)
+
+
+def forward(problem: Problem) -> Result:
+    out, lse = problem.new_out(), problem.new_lse()
+    stats = lse.new_empty(*lse.shape, 2)
+    bounds, shape, read = find_bounds(problem), tiling.tile_shape(problem), tiling.can_read(problem)
+    sinks = _sinks(problem)
+    with torch.no_grad(), without_autocast(out.device):
+        for band in tiling.bands(problem, shape, read):
+            tiles = list(tiling.tiles(problem, bounds, band, shape, read))
+            values, peak, total = _forward_band(problem, bounds, band, tiles)
+            log_total = total.log()
+            band_lse = peak + log_total
+            if sinks is not None:
+                band_lse = torch.logaddexp(band_lse, sinks)
+                log_total = torch.logaddexp(log_total, sinks - _finite(peak))
+                total = total + (sinks - _finite(peak)).exp()
+            out[band.batch, band.rows] = values.div_(total).masked_fill_(peak == -torch.inf, 0).transpose(1, 2)
+            lse[band.batch, :, band.rows] = band_lse.squeeze(-1)
+            stats[band.batch, :, band.rows] = torch.cat([peak, log_total], dim=-1)
+    return Result(out, lse, stats)
+
+
+def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile]) -> tuple[Tensor, Tensor, Tensor]:
+    """Online softmax. For each row: the sum of exp(score - peak) * v, the peak, and the sum of exp(score - peak)."""
+    q = load_rows(problem, problem.q, band).mul_(problem.options.scale)
+    values = q.new_zeros(*q.shape[:3], problem.v.shape[3])
+    total = q.new_zeros(*q.shape[:3], 1)
+    peak = torch.full_like(total, -torch.inf)
+    for tile in tiles:
+        k, v = load_keys(problem, bounds, tile)
+        scores = finish_scores(problem, bounds, tile, capped_products(problem, q, k))
+        old_peak, peak = peak, peak.maximum(scores.amax(-1, keepdim=True))
+        shift = _finite(peak)
+        decay = (old_peak - shift).exp_()
+        weights = scores.sub_(shift).exp_()
+        total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+        if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
+            weights.mul_(factors)
+        values.mul_(decay).add_(per_row(weights, v))
+    return values, peak, total
+
+
+def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    bounds, shape, read = find_bounds(problem), tiling.tile_shape(problem), tiling.can_read(problem)
+    sums = _zero_gradients(problem)
+    with torch.no_grad(), without_autocast(d_out.device):
+        for band in tiling.bands(problem, shape, read):
+            tiles = list(tiling.tiles(problem, bounds, band, shape, read))
+            _backward_band(problem, bounds, band, tiles, result, d_out, d_lse, sums)
+        if bounds.padding is not None:
+            # A visible NaN spreads over its tile, padding included.
+            sums.k.masked_fill_(bounds.padding.transpose(1, 2), 0)
+            sums.v.masked_fill_(bounds.padding.transpose(1, 2), 0)
+    return Gradients(
+        sums.q,
+        sums.k.to(problem.k.dtype),
+        sums.v.to(problem.v.dtype),
+        None if sums.bias is None or problem.bias is None else sums.bias.to(problem.bias.dtype),
+        None if sums.sinks is None or problem.sinks is None else sums.sinks.to(problem.sinks.dtype),
+    )
+
+
+def _zero_gradients(problem: Problem) -> Gradients:
+    """Those that several tiles add to are in the dtype of the arithmetic."""
+    q, bias, sinks, wide = problem.q, problem.bias, problem.sinks, problem.lse_dtype
+    d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (problem.k, problem.v))
+    d_bias = d_sinks = None
+    if bias is not None and bias.requires_grad:
+        broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.k.shape[1]
+        d_bias = bias.new_zeros(bias.shape, dtype=wide if broadcast else bias.dtype)
+    if sinks is not None and sinks.requires_grad:
+        d_sinks = torch.zeros_like(sinks, dtype=wide)
+    return Gradients(torch.zeros_like(q), d_k, d_v, d_bias, d_sinks)
+
+
+def _backward_band(
+    problem: Problem,
+    bounds: Bounds,
+    band: Tile,
+    tiles: list[Tile],
+    result: Result,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    sums: Gradients,
+) -> None:
+    """Adds the band's share to `sums`. With P the probabilities, dS = P * (dP - delta) and delta = dO . O - dLSE."""
+    assert result.stats is not None and result.lse is not None
+    options, kv_heads = problem.options, problem.k.shape[2]
+    peak, log_total = result.stats[band.batch, :, band.rows].split(1, dim=-1)
+    blind, shift = peak == -torch.inf, _finite(peak)  # rows that see no key may hold anything
+    q = load_rows(problem, problem.q, band).mul_(options.scale).masked_fill_(blind, 0)
+    d_out = load_rows(problem, d_out, band).masked_fill_(blind, 0)
+    delta = (d_out * load_rows(problem, result.out, band)).sum(-1, keepdim=True)
+    if d_lse is not None:
+        delta -= d_lse[band.batch, :, band.rows, None]
+    if sums.sinks is not None and (sinks := _sinks(problem)) is not None:
+        lse = result.lse[band.batch, :, band.rows, None]
+        sums.sinks.sub_(((sinks - lse).exp() * delta).masked_fill_(lse == -torch.inf, 0).sum((0, 2, 3)))
+
+    # Normalising dO and delta once is cheaper than normalising the weights of every tile.
+    norm = (-log_total).exp_().masked_fill_(blind, 0)
+    d_out.mul_(norm)
+    delta.mul_(norm).masked_fill_(blind, 0)
+    d_q = torch.zeros_like(q)
+    for tile in tiles:
+        k, v = load_keys(problem, bounds, tile)
+        products = capped_products(problem, q, k)
+        slope = None if options.softcap is None else 1 - (products / options.softcap).square_()
+        weights = finish_scores(problem, bounds, tile, products).sub_(shift).exp_()
+        d_scores, kept = per_row(d_out, v.mT), weights
+        if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
+            d_scores.mul_(factors)
+            kept = factors.mul_(weights)
+        d_scores.sub_(delta).mul_(weights)
+        if sums.bias is not None:
+            d_bias = tile.of(sums.bias)
+            d_bias.add_(d_scores.sum_to_size(d_bias.shape))
+        if slope is not None:
+            d_scores.mul_(slope)
+        d_q.add_(per_row(d_scores, k))
+        sums.k[tile.batch, tile.keys].add_(per_key(d_scores, q, kv_heads).transpose(1, 2))
+        sums.v[tile.batch, tile.keys].add_(per_key(kept, d_out, kv_heads).transpose(1, 2))
+    sums.q[band.batch, band.rows] = d_q.mul_(options.scale).masked_fill_(blind, 0).transpose(1, 2)
+
+
+def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:
+    """`forward`'s output and LSE from operators that autograd and `torch.func` can differentiate to any order.
+
+    Reverse mode keeps every band's scores, so it takes quadratic memory. No value is read, since `vmap` forbids that.
+    """
+    bounds, shape = find_bounds(problem), tiling.tile_shape(problem)
+    batches: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    with without_autocast(problem.q.device):
+        for band in tiling.bands(problem, shape, read=False):
+            # An empty band gets a hidden key, so that the result depends on every input.
+            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.k.shape[1]), read=False)
+            tile = next(whole, band._replace(keys=slice(0, 1)))
+            batches.setdefault(band.batch.start, []).append(_differentiable_band(problem, bounds, tile))
+        out = torch.cat([torch.cat([out for out, _ in parts], dim=2) for parts in batches.values()])
+        lse = torch.cat([torch.cat([lse for _, lse in parts], dim=2) for parts in batches.values()])
+    out = out.to(problem.q.dtype).transpose(1, 2)
+    return out if problem.options.heads_first else out.contiguous(), lse
+
+
+def _differentiable_band(problem: Problem, bounds: Bounds, tile: Tile) -> tuple[Tensor, Tensor]:
+    q = load_rows(problem, problem.q, tile) * problem.options.scale
+    if (hide := hidden(problem, bounds, tile)) is not None:
+        q = torch.where(hide.all(-1, keepdim=True), 0, q)
+    k, v = load_keys(problem, bounds, tile)
+    scores = finish_scores(problem, bounds, tile, capped_products(problem, q, k))
+    key_peak = scores.detach().amax(-1, keepdim=True)
+    sinks = _sinks(problem)
+    peak = key_peak if sinks is None else key_peak.maximum(sinks.detach())
+
+    weights = (scores - _finite(peak)).exp()
+    total = weights.sum(-1, keepdim=True)
+    if sinks is not None:
+        total = total + (sinks - _finite(peak)).exp()
+    total = total.where(peak != -torch.inf, 1)
+    if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
+        weights = weights * factors
+    out = (per_row(weights, v) / total).where(key_peak != -torch.inf, 0)
+    return out, (peak + total.log()).squeeze(-1)

@@ -1,0 +1,116 @@
+"""Cuts a problem into bands of queries, and each band into the tiles of keys that it may see."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from undivided.backends.blockwise.bounds import Bounds
+from undivided.problem import Problem
+
+_ALL = slice(None)
+
+
+class Tile(NamedTuple):
+    """A box of scores, over all heads."""
+
+    batch: slice
+    batch_axes: tuple[int | slice, ...]  # the same batch rows, as an index into `Options.batch_shape`
+    rows: slice
+    keys: slice = _ALL
+    within_bounds: bool = False  # known to lie within every row's bounds
+    within_mask: bool = False  # the mask is known to hide none of it
+
+    def of(self, x: Tensor) -> Tensor:
+        """The view of this tile in a tensor that broadcasts to the scores. Axes of size 1 stay so."""
+        index = (*((self.batch,) if x.dim() == 4 else self.batch_axes), _ALL, self.rows, self.keys)
+        whole = (_ALL if isinstance(part, slice) else 0 for part in index)
+        return x[tuple(w if size == 1 else part for size, part, w in zip(x.shape, index, whole, strict=True))]
+
+
+class Shape(NamedTuple):
+    batch: int
+    rows: int
+    keys: int
+
+
+def tile_shape(problem: Problem) -> Shape:
+    """On the CPU a tile should stay in the cache; elsewhere it should outweigh the launches that it costs."""
+    _, seq_q, heads, _ = problem.q.shape
+    scores, keys = (2**19, 512) if problem.q.is_cpu else (2**24, 2048)
+    rows = min(max(scores // (heads * keys), 128), keys)
+    if problem.options.deterministic:
+        # A matrix product may sum in another order when its batch size changes.
+        return Shape(1, rows, keys)
+    rows = min(rows, seq_q)
+    keys = min(max(keys, scores // (heads * rows)), problem.k.shape[1])
+    return Shape(max(scores // (heads * rows * keys), 1), rows, keys)
+
+
+def can_read(problem: Problem) -> bool:
+    """Whether the host can look at lengths and masks without waiting for a device."""
+    return problem.q.is_cpu
+
+
+def _cut(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+
+
+def bands(problem: Problem, shape: Shape, read: bool) -> Iterator[Tile]:
+    """Tiles over all keys that together hold each query once, in order."""
+    batch, seq_q = problem.q.shape[:2]
+    *outer_axes, inner = problem.options.batch_shape or (batch,)
+    for count, outer in enumerate(itertools.product(*map(range, outer_axes))):
+        for part in _cut(0, inner, shape.batch):
+            flat = slice(count * inner + part.start, count * inner + part.stop)
+            # A band that ends with its sequence is the same whatever lies beside it.
+            ends = []
+            if read and problem.cu_seqlens_q is not None:
+                ends = problem.cu_seqlens_q.clamp(0, seq_q).tolist()
+            elif read and problem.q_lengths is not None:
+                ends = [int(problem.q_lengths[flat].max().clamp(0, seq_q))]
+            for start, stop in itertools.pairwise(sorted({0, *ends, seq_q})):
+                for rows in _cut(start, stop, shape.rows):
+                    yield Tile(flat, (*outer, part), rows)
+
+
+def tiles(problem: Problem, bounds: Bounds, band: Tile, shape: Shape, read: bool) -> Iterator[Tile]:
+    """The tiles of a band that are not known to be empty."""
+    some, every = _read_reach(bounds, band) if read else _static_reach(problem, band)
+    for keys in _cut(max(some.start, 0), min(some.stop, problem.k.shape[1]), shape.keys):
+        tile = band._replace(keys=keys, within_bounds=every.start <= keys.start and keys.stop <= every.stop)
+        if read and problem.mask is not None:
+            lowest, highest = torch.aminmax(tile.of(problem.mask).view(torch.uint8))
+            if not highest:
+                continue
+            tile = tile._replace(within_mask=bool(lowest))
+        yield tile
+
+
+def _read_reach(bounds: Bounds, band: Tile) -> tuple[range, range]:
+    """The keys that some query of the band sees, and those that every one sees."""
+    first, stop = torch.broadcast_tensors(band.of(bounds.first), band.of(bounds.stop))
+    sees = first < stop
+    if not sees.any():
+        return range(0), range(0)
+    return range(int(first[sees].min()), int(stop[sees].max())), range(int(first.max()), int(stop.min()))
+
+
+def _static_reach(problem: Problem, band: Tile) -> tuple[range, range]:
+    """As `_read_reach` from the shapes and options alone: the first range may be too wide, the second too narrow."""
+    options, seq_k = problem.options, problem.k.shape[1]
+    has_lengths = problem.q_lengths is not None or problem.kv_lengths is not None
+    if problem.packed or problem.q_offsets is not None or (has_lengths and options.q_offset is None):
+        return range(seq_k), range(0)
+
+    offset = seq_k - problem.q.shape[1] if options.q_offset is None else options.q_offset
+
+    def window(row: int) -> range:
+        first = 0 if options.left is None else row + offset - options.left
+        return range(first, seq_k if options.right is None else row + offset + options.right + 1)
+
+    top, bottom = window(band.rows.start), window(band.rows.stop - 1)
+    padded = has_lengths or problem.kv_starts is not None
+    return range(top.start, bottom.stop), range(0) if padded else range(bottom.start, top.stop)

@@ -1,0 +1,117 @@
+"""The definition of attention, and the tests' oracle. It holds every score, and reads packed offsets on the host."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from undivided.backends import dropout
+from undivided.backends.precision import cast_bias, without_autocast
+from undivided.problem import Gradients, Problem, Result
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    yield from ()
+
+
+def forward(problem: Problem) -> Result:
+    out, lse = attend(problem, problem.lse_dtype)
+    return Result(problem.new_out().copy_(out), lse.contiguous())
+
+
+def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    inputs = {"q": problem.q, "k": problem.k, "v": problem.v}
+    for name, tensor in (("bias", problem.bias), ("sinks", problem.sinks)):
+        if tensor is not None and tensor.requires_grad:
+            inputs[name] = tensor
+    # Unlike torch.autograd, torch.func works inside an operator's implementation.
+    with without_autocast(problem.q.device):
+        (out, lse), pull_back, *_ = torch.func.vjp(lambda x: attend(problem._replace(**x), problem.lse_dtype), inputs)
+        (gradients,) = pull_back((d_out.to(out.dtype), torch.zeros_like(lse) if d_lse is None else d_lse))
+    return Gradients(**gradients)
+
+
+def attend(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, with every step in `dtype`."""
+    with without_autocast(problem.q.device):
+        return _packed(problem, dtype) if problem.packed else _padded(problem, dtype)
+
+
+def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    options = problem.options
+    q, k, v = (x.to(dtype).transpose(1, 2) for x in (problem.q, problem.k, problem.v))
+    (batch, heads, seq_q, _), seq_k = q.shape, k.shape[2]
+    b, h, i, j = (
+        torch.arange(size, device=q.device).view([size if other == axis else 1 for other in range(4)])
+        for axis, size in enumerate((batch, heads, seq_q, seq_k))
+    )
+
+    def flat_batch(x: Tensor) -> Tensor:
+        return x if x.dim() == 4 else x.expand(*options.batch_shape, -1, -1, -1).flatten(0, -4)
+
+    length_q = seq_q if problem.q_lengths is None else problem.q_lengths[b].clamp(0, seq_q)
+    length_k = seq_k if problem.kv_lengths is None else problem.kv_lengths[b].clamp(0, seq_k)
+    start_k = 0 if problem.kv_starts is None else problem.kv_starts[b]
+    offset = options.q_offset if problem.q_offsets is None else problem.q_offsets[b]
+    p = i + (length_k - length_q if offset is None else offset)
+
+    key_exists = (start_k <= j) & (j < length_k)
+    visible = key_exists & (i < length_q)
+    if options.left is not None:
+        visible = visible & (p - j <= options.left)
+    if options.right is not None:
+        visible = visible & (j - p <= options.right)
+    if problem.mask is not None:
+        visible = visible & flat_batch(problem.mask)
+
+    # Padding may hold NaN, which a weight of zero would not remove.
+    sees_keys = visible.any(-1, keepdim=True)
+    q = q.where(sees_keys, 0)
+    k, v = (x.where(key_exists.mT, 0).repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+
+    scores = q @ k.mT * options.scale
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    if problem.bias is not None:
+        scores = scores + cast_bias(flat_batch(problem.bias), dtype)
+    if problem.alibi_slopes is not None:
+        scores = scores - problem.alibi_slopes.to(dtype)[:, :, None, None] * (p - j).abs()
+    scores = scores.where(visible, -torch.inf)
+    if problem.sinks is not None:
+        scores = torch.cat([scores, problem.sinks.to(dtype)[h].expand(batch, heads, seq_q, 1)], dim=-1)
+
+    # The derivative of logsumexp uses its rounded result, which is too coarse unless the maximum is taken out first.
+    peak = scores.detach().amax(-1, keepdim=True)
+    empty = peak == -torch.inf
+    scores = scores.masked_fill(empty, 0)
+    lse = peak + (scores - peak.masked_fill(empty, 0)).logsumexp(-1, keepdim=True)
+    weights = scores.softmax(-1)[..., :seq_k]
+    if problem.seed is not None:
+        weights = weights * dropout.factors(options.dropout, problem.seed, b, h, i, j, like=weights)
+    out = (weights @ v).where(sees_keys & ~empty, 0)
+    return out.transpose(1, 2), lse.squeeze(-1)
+
+
+def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Packed sequences mean the same as a padded batch of them."""
+    assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
+    rows_q, lengths_q = _rows(problem.cu_seqlens_q, problem.q_lengths, problem.q.shape[1])
+    rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.k.shape[1])
+    q, k, v = problem.q[0, rows_q], problem.k[0, rows_k], problem.v[0, rows_k]
+    out, lse = _padded(problem._replace(q=q, k=k, v=v, q_lengths=lengths_q, kv_lengths=lengths_k), dtype)
+
+    # Tokens outside every sequence are queries that see no key.
+    tokens, heads = problem.q.shape[1:3]
+    exists = torch.arange(rows_q.shape[1], device=q.device) < lengths_q[:, None]
+    unseen = lse.new_full((heads,), -torch.inf) if problem.sinks is None else problem.sinks.to(dtype)
+    out = out.new_zeros(tokens, *out.shape[2:]).index_put((rows_q[exists],), out[exists])
+    lse = unseen.repeat(tokens, 1).index_put((rows_q[exists],), lse.mT[exists])
+    return out[None], lse.mT[None]
+
+
+def _rows(offsets: Tensor, limits: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
+    """The token in each slot of the padded batch, and each sequence's length."""
+    offsets = offsets.clamp(0, tokens)
+    lengths = (offsets.diff() if limits is None else offsets.diff().minimum(limits)).clamp(min=0)
+    rows = offsets[:-1, None] + torch.arange(max(int(lengths.max()), 1), device=offsets.device)
+    return rows.clamp(max=tokens - 1), lengths

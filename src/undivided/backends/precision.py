@@ -1,0 +1,20 @@
+"""Keeps the back ends that are made of PyTorch operators in the dtypes that they choose."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def cast_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """A finite bias hides nothing, so it must not overflow to -inf in a narrower dtype."""
+    limit = torch.finfo(dtype).max
+    if torch.finfo(bias.dtype).max > limit:
+        bias = torch.where(bias.isinf(), bias, bias.clamp(-limit, limit))
+    return bias.to(dtype)

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run, unless HYPOTHESIS_PROFILE=explore asks for many new ones.
+_UNTIMED = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck), print_blob=True)
+settings.register_profile("repeatable", _UNTIMED, derandomize=True, max_examples=100)
+settings.register_profile("explore", _UNTIMED, derandomize=False, max_examples=3000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "repeatable"))
+
+pytest.register_assert_rewrite("oracle")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
