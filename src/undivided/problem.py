@@ -1,6 +1,7 @@
 """What a call is, once its arguments are checked, and what a back end gives back."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +53,15 @@ class Problem(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None  # an int64 scalar, given when dropout > 0
 
+    @staticmethod
+    def of(options: Options, tensors: Sequence[Any]) -> "Problem":
+        """The inverse of `tensors`."""
+        return Problem._make((*tensors[:3], options, *tensors[3:]))
+
+    def tensors(self) -> tuple[Any, ...]:
+        """The fields named in `TENSORS`, flat, as autograd and the operators need them."""
+        return self[:3] + self[4:]
+
     @property
     def packed(self) -> bool:
         return self.cu_seqlens_q is not None
@@ -71,6 +81,9 @@ class Problem(NamedTuple):
     def new_lse(self) -> Tensor:
         batch, seq, heads, _ = self.q.shape
         return self.q.new_empty((batch, heads, seq), dtype=self.lse_dtype)
+
+
+TENSORS = tuple(name for name in Problem._fields if name != "options")
 
 
 class Result(NamedTuple):

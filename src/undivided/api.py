@@ -1,0 +1,131 @@
+"""The public calls."""
+
+import inspect
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from undivided import arguments, dispatch, execution
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    q_lengths: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    causal: bool | Literal["top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: int | Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Exact attention: softmax(softcap(scale * q.k) + bias + ALiBi) over the visible keys, times v.
+
+    Query i sits at position p = i + Lk - Lq, where L is a sequence's length. A query that sees no key gives 0.
+
+    Args:
+        q: (batch..., Sq, heads, dim), with any strides.
+        k: (batch..., Sk, kv heads, dim). The kv heads divide the heads.
+        v: (batch..., Sk, kv heads, V's dim).
+        q_lengths: (batch,) integers. Later queries are padding.
+        kv_lengths: (batch,) integers, counted from key 0. Later keys are padding.
+        kv_starts: (batch,) integers. Earlier keys are padding.
+        layout: "bhsd" puts the heads before the sequence in q, k, v and the output.
+        causal: True shows key j if j <= p. "top_left" does the same with p = i.
+        window: (left, right) shows key j if p - left <= j <= p + right. None on a side is unbounded.
+        q_offset: An integer or (batch,) integers, to set p = i + q_offset.
+        mask: Booleans that broadcast to (batch..., heads, Sq, Sk). True is visible.
+        bias: Floats that broadcast likewise, added to the scores. It gets a gradient of its own shape.
+        scale: By default 1 / sqrt(dim).
+        softcap: Turns a score s into softcap * tanh(s / softcap).
+        alibi_slopes: (heads,) or (batch, heads). Subtracts slope * abs(p - j).
+        sinks: (heads,). One more logit for every query, whose value is zero. It gets a gradient.
+        dropout: The probability of dropping a weight. It follows PyTorch's generator.
+        return_lse: Also return the natural log-sum-exp of each query's scores. It is differentiable.
+        deterministic: Ask for bit-identical gradients. None follows `torch.use_deterministic_algorithms`.
+        backend: Force one back end. If it cannot run the call, the error gives its reasons.
+
+    Returns:
+        The output, (batch..., Sq, heads, V's dim) and contiguous. With `return_lse`, a pair of it and the LSE,
+        (batch..., heads, Sq) in float32 (float64 for float64 inputs).
+    """
+    out, lse = execution.run(arguments.dense(locals()), dispatch.candidates(backend))
+    if layout == "bhsd":
+        out = out.transpose(1, 2)
+    if q.ndim > 4:
+        out = out.unflatten(0, q.shape[:-3])
+    if not return_lse:
+        return out.contiguous()
+    assert lse is not None
+    return out.contiguous(), (lse.unflatten(0, q.shape[:-3]) if q.ndim > 4 else lse).contiguous()
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    kv_lengths: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool | Literal["top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: int | Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention within each of several sequences that lie end to end. The other options are those of `attention`.
+
+    Args:
+        q: (tokens, heads, dim).
+        k: (kv tokens, kv heads, dim).
+        v: (kv tokens, kv heads, V's dim).
+        cu_seqlens_q: (sequences + 1,) offsets into q, rising from 0. Tokens past the last one are padding.
+        cu_seqlens_k: The same for k and v. By default `cu_seqlens_q`.
+        kv_lengths: (sequences,) integers, to use only the first keys of each sequence.
+        max_seqlen_q: An optional upper bound on the query lengths.
+        max_seqlen_k: The same for the keys.
+
+    Returns:
+        The output, (tokens, heads, V's dim). With `return_lse`, a pair of it and the LSE, (heads, tokens).
+    """
+    out, lse = execution.run(arguments.packed(locals()), dispatch.candidates(backend))
+    if not return_lse:
+        return out.squeeze(0).contiguous()
+    assert lse is not None
+    return out.squeeze(0).contiguous(), lse.squeeze(0).contiguous()
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatch.Explanation:
+    """Say which back end a call would take, and why not the others, without running it.
+
+    The options are those of `attention`, or of `attention_varlen` if `cu_seqlens_q` is among them.
+    """
+    packed = "cu_seqlens_q" in options
+    call = inspect.signature(attention_varlen if packed else attention).bind(q, k, v, **options)
+    call.apply_defaults()
+    problem = (arguments.packed if packed else arguments.dense)(call.arguments)
+    if problem.options.dropout:
+        problem = problem._replace(seed=q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
+    return dispatch.explain(problem, dispatch.candidates(call.arguments["backend"]))

@@ -1,0 +1,226 @@
+"""Turns the arguments of a public call into a Problem."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from undivided import checks
+from undivided.checks import FLOATS, INTEGERS, MAX_POSITION
+from undivided.problem import Options, Problem
+
+# A public function's parameters by name. Those that only one of the functions has are absent for the other.
+Arguments = Mapping[str, Any]
+
+
+def dense(given: Arguments) -> Problem:
+    q, k, v = _qkv(given)
+    heads_first = checks.heads_first(given["layout"])
+    rank = q.ndim
+    if rank < 4 or k.ndim != rank or v.ndim != rank:
+        axes = "heads, seq" if heads_first else "seq, heads"
+        raise ValueError(
+            f"q, k and v must each have shape (batch..., {axes}, dim), got {_shapes(q, k, v)}; "
+            "attention_varlen takes packed (tokens, heads, dim)"
+        )
+    if rank == 4:
+        batch = (q.shape[0],)
+    else:
+        batch = tuple(q.shape[:-3])  # type: ignore[assignment]
+        if k.shape[:-3] != batch or v.shape[:-3] != batch:
+            raise ValueError(f"q, k and v must have the same batch axes, got {_shapes(q, k, v)}")
+        q, k, v = q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4)
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    checks.qkv_sizes(q, k, v)
+
+    tensors = {}
+    for name in ("q_lengths", "kv_lengths", "kv_starts"):
+        if given[name] is not None:
+            tensors[name] = _per_sequence(name, given[name], batch, q.device)
+    batch_shape: tuple[int, ...] = ()
+    if given["mask"] is not None or given["bias"] is not None:
+        per_score, batch_shape = _per_score(given, batch, q, k)
+        tensors.update(per_score)
+    return _problem(given, q, k, v, batch, tensors, heads_first, batch_shape)
+
+
+def packed(given: Arguments) -> Problem:
+    q, k, v = _qkv(given)
+    if q.ndim != 3 or k.ndim != 3 or v.ndim != 3:
+        raise ValueError(f"q, k and v must each have shape (tokens, heads, dim), got {_shapes(q, k, v)}")
+    q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
+    checks.qkv_sizes(q, k, v)
+
+    device = q.device
+    cu_q = checks.tensor("cu_seqlens_q", given["cu_seqlens_q"], INTEGERS, device)
+    if cu_q.ndim != 1 or cu_q.shape[0] == 0:
+        raise ValueError(f"cu_seqlens_q must have shape (sequences + 1,), got {tuple(cu_q.shape)}")
+    cu_q = cu_k = _int32(cu_q)
+    if given["cu_seqlens_k"] is not None:
+        cu_k = _int32(checks.tensor("cu_seqlens_k", given["cu_seqlens_k"], INTEGERS, device))
+        checks.shape("cu_seqlens_k", cu_k, "(sequences + 1,)", cu_q.shape)
+
+    batch = (cu_q.shape[0] - 1,)
+    tensors = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+    if given["kv_lengths"] is not None:
+        tensors["kv_lengths"] = _per_sequence("kv_lengths", given["kv_lengths"], batch, device)
+    max_q, max_k = given["max_seqlen_q"], given["max_seqlen_k"]
+    if max_q is not None:
+        max_q = torch.sym_min(checks.integer("max_seqlen_q", max_q, 0), q.shape[1])
+    if max_k is not None:
+        max_k = torch.sym_min(checks.integer("max_seqlen_k", max_k, 0), k.shape[1])
+    elif given["cu_seqlens_k"] is None:
+        max_k = max_q
+    return _problem(given, q, k, v, batch, tensors, False, (), max_q, max_k)
+
+
+def _problem(
+    given: Arguments,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: tuple[int, ...],
+    tensors: dict[str, Tensor],
+    heads_first: bool,
+    batch_shape: tuple[int, ...],
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+) -> Problem:
+    """Add the options that dense and packed calls share."""
+    if given["sinks"] is not None:
+        tensors["sinks"] = checks.tensor("sinks", given["sinks"], FLOATS, q.device)
+        checks.shape("sinks", tensors["sinks"], "(heads,)", (q.shape[2],))
+    if given["alibi_slopes"] is not None:
+        tensors["alibi_slopes"] = _slopes(given["alibi_slopes"], batch, q)
+
+    left, right = _window(given["causal"], given["window"])
+    offset = given["q_offset"]
+    if offset is None:
+        offset = 0 if given["causal"] == "top_left" else None
+    elif isinstance(offset, Tensor):
+        tensors["q_offsets"] = _per_sequence("q_offset", offset, batch, q.device)
+        offset = None
+    else:
+        left, right, offset = _near(left, right, checks.integer("q_offset", offset), "alibi_slopes" in tensors)
+    if left is not None and left >= 2 * MAX_POSITION:
+        left = None
+    if right is not None and right >= 2 * MAX_POSITION:
+        right = None
+
+    scale, softcap, dropout, deterministic = given["scale"], given["softcap"], given["dropout"], given["deterministic"]
+    scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
+    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    if not 0 <= (dropout := checks.number("dropout", dropout)) < 1:
+        raise ValueError(f"dropout must be at least 0 and less than 1, got {dropout}")
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    else:
+        checks.flag("deterministic", deterministic)
+    needs_grad = torch.is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or any(t.requires_grad for t in tensors.values())
+    )
+    # Positional, because keywords would double the cost of building it.
+    options = Options(
+        scale,
+        left,
+        right,
+        offset,
+        softcap,
+        dropout,
+        deterministic,
+        checks.flag("return_lse", given["return_lse"]),
+        needs_grad,
+        False,
+        heads_first,
+        max_seqlen_q,
+        max_seqlen_k,
+        batch_shape,
+    )
+    return Problem(q, k, v, options, **tensors)
+
+
+def _qkv(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = given["q"], given["k"], given["v"]
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        for name in "qkv":
+            checks.tensor(name, given[name], FLOATS)
+    if q.is_nested or k.is_nested or v.is_nested:
+        raise TypeError("q, k and v must be plain tensors, got a nested one; pass its values() to attention_varlen")
+    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
+    checks.qkv_types(q, k, v)
+    return q, k, v
+
+
+def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:
+    return f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+
+
+def _window(causal: object, window: object) -> tuple[int | None, int | None]:
+    if causal is not True and causal is not False and not (isinstance(causal, str) and causal == "top_left"):
+        raise ValueError(f'causal must be True, False or "top_left", got {causal!r}')
+    left = right = None
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right) of integers or None, got {window!r}")
+        left = None if window[0] is None else checks.integer("the left side of window", window[0], 0)
+        right = None if window[1] is None else checks.integer("the right side of window", window[1], 0)
+    return left, 0 if causal else right
+
+
+def _near(left: int | None, right: int | None, offset: int, alibi: bool) -> tuple[int | None, int | None, int]:
+    """Bring a huge offset within int32, and move the window so that every query sees the same keys."""
+    if -MAX_POSITION <= offset <= MAX_POSITION:
+        return left, right, offset
+    if alibi:
+        raise ValueError(f"q_offset must be between {-MAX_POSITION} and {MAX_POSITION} with ALiBi, got {offset}")
+    near = MAX_POSITION if offset > 0 else -MAX_POSITION
+    shift = offset - near
+    return None if left is None else max(left - shift, 0), None if right is None else max(right + shift, 0), near
+
+
+def _int32(value: Tensor) -> Tensor:
+    if value.dtype != torch.int32:
+        # The values of a CPU tensor are checked later, so a huge one must not wrap into a valid one.
+        value = (value.clamp(-(2**31), 2**31 - 1) if value.is_cpu else value).int()
+    return value.contiguous()
+
+
+def _per_sequence(name: str, value: object, batch: tuple[int, ...], device: torch.device) -> Tensor:
+    entries = checks.tensor(name, value, INTEGERS, device)
+    checks.shape(name, entries, "(batch,)", batch)
+    return _int32(entries.flatten())
+
+
+def _slopes(value: object, batch: tuple[int, ...], q: Tensor) -> Tensor:
+    slopes, heads = checks.tensor("alibi_slopes", value, FLOATS, q.device), q.shape[2]
+    checks.shape("alibi_slopes", slopes, "(heads,) or (batch, heads)", (heads,), (1, heads), (*batch, heads))
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes gets no gradient but requires one; detach it, or learn the slopes through bias")
+    return slopes.reshape(-1, heads)
+
+
+def _per_score(
+    given: Arguments, batch: tuple[int, ...], q: Tensor, k: Tensor
+) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+    """The mask and the bias, unexpanded, and the batch axes if they have to keep them."""
+    full = (*batch, q.shape[2], q.shape[1], k.shape[1])
+    tensors = {}
+    for name, dtypes in (("mask", (torch.bool,)), ("bias", FLOATS)):
+        if given[name] is not None:
+            value = checks.tensor(name, given[name], dtypes, q.device)
+            missing = len(full) - value.ndim
+            if missing < 0 or any(size != want and size != 1 for size, want in zip(value.shape, full[missing:])):
+                raise ValueError(f"{name} must broadcast to (batch, heads, Sq, Sk) = {full}, got {tuple(value.shape)}")
+            tensors[name] = value[(None,) * missing] if missing else value
+    if len(batch) == 1:
+        return tensors, ()
+    if all(t.shape[:-3] == batch or math.prod(t.shape[:-3]) == 1 for t in tensors.values()):
+        return {name: t.flatten(0, -4) for name, t in tensors.items()}, ()
+    return tensors, batch

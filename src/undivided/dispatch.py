@@ -1,0 +1,161 @@
+"""Asks each back end why it cannot run a Problem, picks the first that can, and explains the choice."""
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Hashable, Iterator
+from typing import cast
+
+import torch
+
+from undivided.backends import Backend
+from undivided.problem import TENSORS, Problem
+
+NAMES = ("hopper", "cudnn", "flash", "efficient", "blockwise", "math")
+
+# A list of candidates is a string of names and commas, because an operator can carry that. Empty means automatic.
+_AUTOMATIC = "hopper,cudnn,flash,efficient,blockwise"
+_PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
+_TLS_KEY = "undivided.candidates"
+_MAX_CHOICES = 4096
+
+_choices: dict[Hashable, tuple[str, Backend]] = {}
+_reported: set[tuple[str, str]] = set()
+_report_lock = threading.Lock()
+
+
+class _Scope(threading.local):
+    """Dynamo can guard on a thread-local attribute, but not on a context variable."""
+
+    def __init__(self) -> None:
+        self.candidates = ""
+
+
+_scope = _Scope()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """`backend` is the choice, or None if every candidate refuses. `reasons` has each candidate's refusals."""
+
+    call: str
+    backend: str | None
+    reasons: dict[str, tuple[str, ...]]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.backend or 'No back end'} runs {self.call}"]
+        for name, reasons in self.reasons.items():
+            verdict = "chosen" if name == self.backend else "; ".join(reasons) or "could run it, but comes later"
+            lines.append(f"  {name}: {verdict}")
+        return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def use_backends(*names: str) -> Iterator[None]:
+    """Within this block and on this thread, try only these back ends, in this order. `backend=` overrides it."""
+    if not names:
+        raise ValueError(f"use_backends needs at least one of {', '.join(NAMES)}, got none")
+    previous = _scope.candidates
+    _enter(",".join([_known("each name given to use_backends", name) for name in names]))
+    try:
+        yield
+    finally:
+        _enter(previous)
+
+
+def _enter(names: str) -> None:
+    _scope.candidates = names
+    # Checkpointing repeats a GPU forward on one of autograd's threads, which inherit only PyTorch's own thread state.
+    if not torch.compiler.is_dynamo_compiling():
+        if names:
+            torch._C._stash_obj_in_tls(_TLS_KEY, names)
+        else:
+            torch._C._remove_obj_from_tls(_TLS_KEY)
+
+
+def candidates(backend: str | None) -> str:
+    """The back ends that a call may take here and now."""
+    if backend is not None:
+        return _known("backend", backend)
+    if not torch.compiler.is_dynamo_compiling() and torch._C._is_key_in_tls(_TLS_KEY):
+        return cast(str, torch._C._get_obj_in_tls(_TLS_KEY))
+    return _scope.candidates or _PROCESS_CANDIDATES
+
+
+def choose(problem: Problem, names: str) -> tuple[str, Backend]:
+    """The first candidate that accepts the problem. The key holds all that a refusal may depend on."""
+    q = problem.q
+    key = [names, problem.options, q.dtype, q.device, q.shape, problem.k.shape, problem.v.shape]
+    for tensor in problem[4:]:
+        key.append(None if tensor is None else (tensor.shape, tensor.dtype, tensor.requires_grad))  # type: ignore[union-attr]
+    choice = _choices.get(frozen := tuple(key))
+    if choice is None:
+        explanation = explain(problem, names, stop_at_choice=True)
+        if explanation.backend is None:
+            raise ValueError(f"{explanation}\nAllow another back end: blockwise runs every call.")
+        _report(problem, explanation, automatic=not names)
+        if len(_choices) >= _MAX_CHOICES:
+            _choices.clear()
+        choice = _choices[frozen] = explanation.backend, load(explanation.backend)
+    return choice
+
+
+def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Explanation:
+    chosen, reasons = None, {}
+    for entry in (names or _AUTOMATIC).split(","):
+        name = _known("each name in UNDIVIDED_BACKENDS", entry.strip())
+        try:  # TEMPORARY
+            reasons[name] = tuple(load(name).refusals(problem))
+        except (ModuleNotFoundError, AttributeError) as error:
+            reasons[name] = (f"not written yet: {error}",)
+        if chosen is None and not reasons[name]:
+            chosen = name
+            if stop_at_choice:
+                break
+    return Explanation(_kind(problem), chosen, reasons)
+
+
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"undivided.backends.{name}"))
+
+
+def _known(argument: str, name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{argument} must be one of {', '.join(NAMES)}, got {name!r}")
+    return name
+
+
+def _kind(problem: Problem) -> str:
+    """A call in words, without the sizes and values that change from step to step."""
+    q, k, v, options = problem.q, problem.k, problem.v, problem.options
+    features = {
+        f"V head size {v.shape[3]}": v.shape[3] != q.shape[3],
+        f"{k.shape[2]} KV heads": k.shape[2] != q.shape[2],
+        "causal": options.right == 0,
+        "window": options.left is not None or bool(options.right),
+        "q_offset": options.q_offset is not None,
+        **{name: getattr(problem, name) is not None for name in TENSORS[3:] if name != "seed"},
+        **{name: getattr(options, name) for name in ("softcap", "dropout", "deterministic", "return_lse")},
+        "gradients": options.needs_grad,
+    }
+    words = [f"{q.shape[2]} heads of size {q.shape[3]}", *(name for name, used in features.items() if used)]
+    return f"{str(q.dtype).removeprefix('torch.')} attention on {q.device} with {', '.join(words)}"
+
+
+def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None:
+    slow = automatic and explanation.backend == "blockwise" and not problem.q.is_cpu
+    log = os.environ.get("UNDIVIDED_LOG") == "1"
+    if not slow and not log:
+        return
+    with _report_lock:
+        if (kind := (explanation.call, str(explanation.backend))) in _reported:
+            return
+        _reported.add(kind)
+    if log:
+        print(f"undivided: {explanation}", file=sys.stderr)
+    if slow:
+        warnings.warn(f'No fused kernel takes this call (backend="blockwise" silences this). {explanation}')

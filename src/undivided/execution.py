@@ -1,0 +1,76 @@
+"""Takes a Problem down the cheapest path that is right for what PyTorch is doing at the moment.
+
+nothing             straight to the back end
+recording gradients a plain autograd Function, which costs a fraction of an operator
+tracing             the operator
+torch.func          the operator, inside a Function that the transforms understand
+forward mode        plain PyTorch operations
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from undivided import derivatives, ops
+from undivided.dispatch import NAMES
+from undivided.problem import TENSORS, Options, Problem, Result
+
+
+def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
+    """Returns the output and, at least under `return_lse`, the LSE."""
+    options = problem.options
+    if options.dropout:
+        # Drawn out here because a compiler takes the operator for pure.
+        problem = problem._replace(seed=torch.randint(2**62, (), device=problem.q.device))
+    if derivatives.in_forward_mode(problem):
+        return derivatives.plain(problem)
+    if torch._C._are_functorch_transforms_active():
+        # Under vmap, a tensor hides whether it requires a gradient.
+        call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled())
+        return derivatives.Attention.apply(call, *problem.tensors())[:2]
+    if _tracing(problem.q):
+        return ops.Call.of(problem, candidates, options.needs_grad).forward(*problem.tensors())[:2]
+    if options.needs_grad:
+        return _Attention.apply(options, candidates, *problem.tensors())
+    return ops.forward(problem, candidates)[1][:2]
+
+
+def _tracing(tensor: Tensor) -> bool:
+    """Whether tensors may lack storage, or somebody wants to see every operator."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or tensor.is_meta
+
+
+class _Attention(torch.autograd.Function):
+    """Without `setup_context`, with which every `apply` would inspect the signature of `forward`."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, candidates: str, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        problem = Problem.of(options, tensors)
+        name, result = ops.forward(problem, candidates)
+        ctx.options, ctx.name, ctx.rng = options, name, result.rng
+        # If checkpointing recomputes this call on another back end, whose saved tensors mean something else, the
+        # shape of this tag makes it raise.
+        tag = problem.q.new_empty((0, NAMES.index(name) if name else 0))
+        ctx.save_for_backward(*tensors, result.out, result.lse, result.stats, tag)
+        return result.out, result.lse if options.return_lse else None
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        *tensors, out, lse, stats, _ = ctx.saved_tensors
+        problem = Problem.of(ctx.options, tensors)
+        if (
+            torch.is_grad_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._functorch.is_legacy_batchedtensor(d_out)
+            or derivatives.in_forward_mode((d_out, d_lse))
+            or _tracing(d_out)
+        ) and not ctx.rng:
+            call = ops.Call.of(problem, ctx.name, needs_grad=True)
+            stats = ops.no_stats(lse) if stats is None else stats
+            grads = derivatives.gradients(call, tensors, (out, lse, stats), d_out, d_lse)
+        else:
+            if torch.is_grad_enabled():
+                raise derivatives.dropout_error(ctx.name)
+            grads = ops.backward(problem, ctx.name, Result(out, lse, stats, ctx.rng), d_out, d_lse)
+        return None, None, *(getattr(grads, name, None) for name in TENSORS)
