@@ -16,6 +16,7 @@ class Gpu:
     capability: tuple[int, int]
     multiprocessors: int
     cudnn: tuple[int, int, int] | None = None
+    flash: bool = True  # PyTorch has its FlashAttention kernels, which the builds for Windows leave out
     rocm: bool = False  # PyTorch calls AMD's cards "cuda" too, and gives them capabilities that mean something else
 
 
@@ -31,6 +32,7 @@ def describe(device: torch.device) -> Gpu | None:
         capability=(properties.major, properties.minor),
         multiprocessors=properties.multi_processor_count,
         cudnn=None if rocm else _cudnn_version(),
+        flash=torch.backends.cuda.is_flash_attention_available(),
         rocm=rocm,
     )
 

@@ -1,0 +1,70 @@
+"""Which calls PyTorch's kernels can express, judged from shapes and options alone."""
+
+from collections.abc import Iterator
+
+import torch
+
+from undivided.devices import Gpu
+from undivided.problem import Problem
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+MAX_GRID = 65535  # the batch and the heads are a launch grid's y and z
+MAX_OFFSET = 2**31 - 1
+ALIGNMENT = 8  # in elements: the kernels load 16 bytes at a time
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def has_lengths(problem: Problem) -> bool:
+    return problem.q_lengths is not None or problem.kv_lengths is not None or problem.kv_starts is not None
+
+
+def diagonals(problem: Problem) -> tuple[int | None, int | None] | None:
+    """The (lower, upper) for which causal and window mean lower <= j - i <= upper, each None if it hides nothing.
+
+    None if they differ from sequence to sequence, by amounts that only the device knows.
+    """
+    options = problem.options
+    if options.left is None and options.right is None:
+        return None, None
+    seq_q, seq_k = problem.q.shape[1], problem.k.shape[1]
+    offset = options.q_offset
+    if problem.packed or problem.q_offsets is not None:
+        return None
+    if offset is None:
+        if problem.q_lengths is not None or problem.kv_lengths is not None:
+            return None
+        offset = seq_k - seq_q
+    lower = None if options.left is None or offset - options.left <= 1 - seq_q else offset - options.left
+    upper = None if options.right is None or offset + options.right >= seq_k - 1 else offset + options.right
+    return lower, upper
+
+
+def option_refusals(problem: Problem) -> Iterator[str]:
+    """The options that none of the kernels has."""
+    options = problem.options
+    if options.softcap is not None:
+        yield "takes no softcap"
+    if problem.alibi_slopes is not None:
+        yield "takes no alibi_slopes"
+    if problem.sinks is not None:
+        yield "takes no sinks"
+
+
+def gpu_refusals(problem: Problem, gpu: Gpu, capability: tuple[int, int]) -> Iterator[str]:
+    """What holds for all the GPU kernels, given the oldest card that this one runs on."""
+    if gpu.rocm:
+        yield "needs an NVIDIA GPU"
+    elif gpu.capability < capability:
+        yield "needs compute capability {}.{} or later, not {}.{}".format(*capability, *gpu.capability)
+    yield from option_refusals(problem)
+    if problem.options.dropout and problem.options.traced:
+        yield "keeps a generator state for dropout, which a compiled graph cannot carry"
+    batch, seq_q, heads, dim = problem.q.shape
+    if max(batch, heads) > MAX_GRID:
+        yield f"takes a batch and a head count of at most {MAX_GRID}"
+    # The backward kernels write dK and dV for every query head.
+    if batch * max(seq_q, problem.k.shape[1]) * heads * aligned(max(dim, problem.v.shape[3])) > MAX_OFFSET:
+        yield "takes tensors of fewer than 2^31 elements"
