@@ -1,0 +1,23 @@
+"""The `undivided` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+from collections.abc import Sequence
+
+from undivided.cli.bench import command as bench_command
+from undivided.cli.errors import UsageError
+
+COMMANDS = {"bench": bench_command}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="undivided", description="Fused, exact attention for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return COMMANDS[arguments.command].run(arguments)
+    except UsageError as error:
+        parser.exit(2, f"undivided {arguments.command}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "interrupted\n")

@@ -1,0 +1,65 @@
+"""Seconds per call, on the device or on the host, and the rounds in which contenders take turns."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from undivided.cli.bench.contenders import Step
+
+Clock = Callable[[Step, int, torch.device], float]
+
+ROUNDS = 7
+BURST_SECONDS = 5e-3
+MOST_REPEATS = 30
+# The GPU spins for this many cycles while the host queues a burst behind it, so the burst runs without gaps.
+DELAY_CYCLES = 3_000_000
+DELAY_CYCLES_PER_CALL = 1_500_000
+
+
+def device_seconds(step: Step, repeats: int, device: torch.device) -> float:
+    if device.type == "cpu":
+        return host_seconds(step, repeats, device)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    with step.scope():
+        _occupy(device, repeats)
+        start.record()
+        for _ in range(repeats):
+            step.run()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / repeats
+
+
+def host_seconds(step: Step, repeats: int, device: torch.device) -> float:
+    """The device is kept busy meanwhile, so a call that waits for it is charged the wait."""
+    with step.scope():
+        _occupy(device, repeats)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step.run()
+        elapsed = time.perf_counter() - start
+    synchronize(device)
+    return elapsed / repeats
+
+
+def take_turns(steps: Mapping[str, Step], clock: Clock, device: torch.device) -> dict[str, float]:
+    """Each step's median. The order changes every round, so that none always meets a cool card or a hot one."""
+    repeats = {name: int(BURST_SECONDS / clock(step, 1, device)) for name, step in steps.items()}
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for seed in range(ROUNDS):
+        for name in random.Random(seed).sample(list(steps), len(steps)):
+            samples[name].append(clock(steps[name], min(max(repeats[name], 1), MOST_REPEATS), device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def _occupy(device: torch.device, calls: int) -> None:
+    if device.type == "cuda":
+        torch.cuda._sleep(DELAY_CYCLES + calls * DELAY_CYCLES_PER_CALL)

@@ -1,0 +1,145 @@
+"""Time Undivided beside the other attention kernels on this machine."""
+
+import argparse
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from undivided.cli.bench import report
+from undivided.cli.bench.cases import Case
+from undivided.cli.bench.report import Results
+from undivided.cli.bench.suites import SUITES, Suite
+from undivided.cli.errors import UsageError, require
+
+GPU_DEFAULTS = ("short", "forward", "backward")
+PICTURES = (".png", ".svg", ".pdf")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"{', '.join(SUITES)}; `packed` and `latency` give all their parts "
+        f"(default: {' '.join(GPU_DEFAULTS)} with a GPU, cpu without)",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results, after every row")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw a chart ({', '.join(PICTURES)})")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--load", type=Path, metavar="FILE", help="show results saved by --json, and measure nothing")
+    source.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        metavar="B,S,H,D",
+        help="a shape of your own, or several; H may be heads/KV heads and D may be dim/V's dim: 2,4096,32/8,128",
+    )
+    shape = parser.add_argument_group("with --shape")
+    shape.add_argument("--causal", action="store_true", help="hide later keys")
+    shape.add_argument("--backward", action="store_true", help="time the backward pass instead of the forward")
+    shape.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16 with a GPU, float32 without"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if a result of ours was wrong."""
+    _check(arguments)
+    found = _load(arguments.load, arguments.suites) if arguments.load else _measure(_choose(arguments), arguments.json)
+    if arguments.plot:
+        from undivided.cli.bench import chart
+
+        chart.plot(found, arguments.plot)
+    return int(any(row.inaccurate for results in found for row in results.rows))
+
+
+def _shape(text: str) -> Case:
+    size = r"([1-9]\d*)"
+    match = re.fullmatch(rf"{size},{size},{size}(?:/{size})?,{size}(?:/{size})?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not four positive sizes such as 2,4096,16,128 or 2,4096,32/8,128"
+        )
+    batch, seq, heads, kv_heads, dim, dim_v = match.groups()
+    case = Case(int(batch), int(seq), int(heads), int(kv_heads or heads), int(dim), int(dim_v or dim))
+    if case.heads % case.kv_heads:
+        raise argparse.ArgumentTypeError(f"{case.heads} heads are not a multiple of {case.kv_heads} KV heads")
+    if case.seq == 1:
+        raise argparse.ArgumentTypeError("the length must be at least 2: with one key there is no softmax to check")
+    return case
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    require("rich", extra="bench")
+    if arguments.plot:
+        require("matplotlib", extra="bench")
+        if arguments.plot.suffix not in PICTURES:
+            raise UsageError(f"--plot {arguments.plot} must end in one of {', '.join(PICTURES)}")
+    if not arguments.shape and (arguments.causal or arguments.backward or arguments.dtype):
+        raise UsageError("--causal, --backward and --dtype need --shape")
+    if arguments.load and arguments.json:
+        raise UsageError("--json has nothing to save with --load")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise UsageError(f"cannot write {path}: name a file in a folder that exists and is writable")
+
+
+def _select(wanted: Sequence[str], names: Collection[str]) -> list[str]:
+    selected = []
+    for word in wanted:
+        matches = [name for name in names if word in (name, name.partition("/")[0])]
+        if not matches:
+            raise UsageError(f"no suite {word!r}; choose from {', '.join(names)}")
+        selected += matches
+    return list(dict.fromkeys(selected))
+
+
+def _choose(arguments: argparse.Namespace) -> dict[str, Suite]:
+    has_gpu = torch.cuda.is_available()
+    suites = {name: SUITES[name] for name in _select(arguments.suites, SUITES)}
+    for name, suite in suites.items():
+        if suite.device == "cuda" and not has_gpu:
+            raise UsageError(f"{name} needs a CUDA GPU, and PyTorch finds none; try `cpu` or --shape")
+    if arguments.shape:
+        model = SUITES["forward" if has_gpu else "cpu"]
+        dtype = arguments.dtype or model.cases[0].dtype
+        cases = [
+            replace(case, causal=arguments.causal, backward=arguments.backward, dtype=dtype) for case in arguments.shape
+        ]
+        suites["shape"] = replace(model, title="Your shapes", cases=cases)
+    return suites or {name: SUITES[name] for name in (GPU_DEFAULTS if has_gpu else ["cpu"])}
+
+
+def _measure(suites: dict[str, Suite], json_path: Path | None) -> list[Results]:
+    from undivided.cli.bench import terminal
+
+    found = []
+    for name, suite in suites.items():
+        machine = report.describe_machine(torch.device(suite.device))
+        results = Results(name, suite.title, suite.unit, machine, list(suite.contenders))
+        found.append(results)
+        for case in terminal.progress(name, suite.cases):
+            results.rows.append(suite.measure(case))
+            if json_path:
+                report.save(found, json_path)
+        terminal.show(results)
+    return found
+
+
+def _load(path: Path, wanted: Sequence[str]) -> list[Results]:
+    from undivided.cli.bench import terminal
+
+    try:
+        saved = {results.name: results for results in report.load(path)}
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"cannot read {path} as results saved by --json: {error}") from error
+    if not saved:
+        raise UsageError(f"{path} holds no results")
+    found = [saved[name] for name in _select(wanted, saved) or saved]
+    for results in found:
+        terminal.show(results)
+    return found

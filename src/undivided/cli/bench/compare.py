@@ -1,0 +1,62 @@
+"""Check and time several contenders on one case."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from undivided.cli.bench import clocks
+from undivided.cli.bench.accuracy import Reference
+from undivided.cli.bench.cases import Case, draw
+from undivided.cli.bench.contenders import Contender, UnavailableError
+from undivided.cli.bench.report import Row
+
+WRONG = 1e-2  # a peer with this error is not computing attention, and sets no mark
+TOLERANCE = 2  # times the error of the peer that does
+NOISE = 1e-5  # below this, the float32 reference is no better than what it judges
+
+
+def compare(
+    case: Case, contenders: Mapping[str, Contender], device: torch.device, clock: clocks.Clock = clocks.device_seconds
+) -> Row:
+    """The row's figures are seconds per call."""
+    row = Row(str(case))
+    inputs = draw(case, device)
+    reference = Reference(case, inputs)
+    steps = {}
+    for name, prepare in contenders.items():
+        with noting_refusal(row, name):
+            step = prepare(case, inputs)
+            row.errors[name] = reference.error(step.results())
+            steps[name] = step
+    row.figures = clocks.take_turns(steps, clock, device)
+    # Once more, for a kernel that leaves state behind and is right only the first time.
+    for name, step in steps.items():
+        row.errors[name] = max(row.errors[name], reference.error(step.results()))
+    _judge(row, subject=next(iter(contenders)))
+    return row
+
+
+@contextlib.contextmanager
+def noting_refusal(row: Row, name: str) -> Iterator[None]:
+    """Kernels refuse a case with exceptions of every type. That belongs in the report, and the others go on."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch precedes a refusal with a warning for each of its kernels
+            yield
+    except UnavailableError as error:
+        row.refusals[name] = str(error)
+    except Exception as error:
+        row.refusals[name] = f"{type(error).__name__}: {error}"
+
+
+def _judge(row: Row, subject: str) -> None:
+    if subject not in row.figures:
+        return
+    peers = [name for name in row.figures if name != subject and row.errors[name] < WRONG]
+    fastest = min(peers, key=row.figures.__getitem__, default=None)
+    allowed = WRONG if fastest is None else max(TOLERANCE * row.errors[fastest], NOISE)
+    row.inaccurate = row.errors[subject] > allowed
+    if fastest is not None and not row.inaccurate:
+        row.ratio = row.figures[fastest] / row.figures[subject]

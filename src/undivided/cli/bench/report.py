@@ -1,0 +1,72 @@
+"""What a run found, and its form in JSON."""
+
+import json
+import platform
+import statistics
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from undivided import devices
+
+
+@dataclass
+class Row:
+    """The dictionaries are keyed by contender."""
+
+    case: str
+    figures: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+    backend: str = ""  # the one of ours that ran
+    ratio: float | None = None  # the first contender's speed over that of the fastest accurate other one
+    inaccurate: bool = False  # the first contender's error was too large for a ratio
+
+
+@dataclass
+class Results:
+    """Of one suite."""
+
+    name: str
+    title: str
+    unit: str
+    machine: str
+    contenders: list[str]
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        """The contenders that ran at least one row."""
+        return [name for name in self.contenders if any(name in row.figures for row in self.rows)]
+
+    def setting(self) -> str:
+        backends = Counter(row.backend for row in self.rows if row.backend)
+        names = [name if count == len(self.rows) else f"{name} in {count} rows" for name, count in backends.items()]
+        return f"{self.machine}; our back end: {', '.join(names) or 'none ran'}"
+
+    def summary(self) -> str:
+        ratios = [(row.ratio, row.case) for row in self.rows if row.ratio is not None]
+        if not ratios:
+            return ""
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        worst, case = min(ratios)
+        return f"geometric mean {mean:.3f} over {len(ratios)} of {len(self.rows)} rows, worst {worst:.3f} ({case})"
+
+
+def describe_machine(device: torch.device) -> str:
+    gpu = devices.describe(device)
+    if gpu is None:
+        return f"{platform.machine()} CPU, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+    cudnn = f", cuDNN {'.'.join(map(str, gpu.cudnn))}" if gpu.cudnn else ""
+    return f"{gpu.name}, torch {torch.__version__}{cudnn}"
+
+
+def save(report: list[Results], path: Path) -> None:
+    path.write_text(json.dumps([asdict(results) for results in report], indent=1) + "\n", encoding="utf-8")
+
+
+def load(path: Path) -> list[Results]:
+    saved = json.loads(path.read_text(encoding="utf-8"))
+    return [Results(**{**results, "rows": [Row(**row) for row in results["rows"]]}) for results in saved]
