@@ -96,10 +96,11 @@ def _problem(
     if given["alibi_slopes"] is not None:
         tensors["alibi_slopes"] = _slopes(given["alibi_slopes"], batch, q)
 
-    left, right = _window(given["causal"], given["window"])
+    causal = given["causal"]
+    left, right = _window(causal, given["window"])
     offset = given["q_offset"]
     if offset is None:
-        offset = 0 if given["causal"] == "top_left" else None
+        offset = 0 if causal == "top_left" else None
     elif isinstance(offset, Tensor):
         tensors["q_offsets"] = _per_sequence("q_offset", offset, batch, q.device)
         offset = None
@@ -114,14 +115,20 @@ def _problem(
     scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
     if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    if not 0 <= (dropout := checks.number("dropout", dropout)) < 1:
+    if type(dropout) is not float:
+        dropout = checks.number("dropout", dropout)
+    if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and less than 1, got {dropout}")
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     else:
         checks.flag("deterministic", deterministic)
     needs_grad = torch.is_grad_enabled() and (
-        q.requires_grad or k.requires_grad or v.requires_grad or any(t.requires_grad for t in tensors.values())
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or bool(tensors)
+        and any(t.requires_grad for t in tensors.values())
     )
     # Positional, because keywords would double the cost of building it.
     options = Options(
@@ -216,7 +223,7 @@ def _per_score(
         if given[name] is not None:
             value = checks.tensor(name, given[name], dtypes, q.device)
             missing = len(full) - value.ndim
-            if missing < 0 or any(size != want and size != 1 for size, want in zip(value.shape, full[missing:])):
+            if missing < 0 or any(size != full[missing + axis] and size != 1 for axis, size in enumerate(value.shape)):
                 raise ValueError(f"{name} must broadcast to (batch, heads, Sq, Sk) = {full}, got {tuple(value.shape)}")
             tensors[name] = value[(None,) * missing] if missing else value
     if len(batch) == 1:

@@ -35,7 +35,8 @@ def plain(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.options.needs_grad and scores > _QUIET_SCORES:
         warnings.warn(
             f"Second derivatives of attention, and forward-mode ones of inputs that require gradients, keep every "
-            f"visible score: memory is quadratic in the length, here up to {scores:,} scores several times over."
+            f"visible score: memory is quadratic in the length, here up to {scores:,} scores several times over.",
+            stacklevel=1,
         )
     with torch._C._DisableAutocast():
         return blockwise.differentiable(problem)
@@ -95,7 +96,7 @@ def _backward(ctx: Any, wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor) ->
         with torch.no_grad():
             results = call.forward(*tensors)
     grads = gradients(call, tensors, results, d_out, d_lse)
-    return [getattr(grads, name) if want else None for name, want in zip(TENSORS, wanted)]
+    return [getattr(grads, name) if want else None for name, want in zip(TENSORS, wanted, strict=False)]
 
 
 def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -12,6 +12,7 @@ from typing import cast
 
 import torch
 
+from undivided import empty
 from undivided.backends import Backend
 from undivided.problem import TENSORS, Problem
 
@@ -20,7 +21,6 @@ NAMES = ("hopper", "cudnn", "flash", "efficient", "blockwise", "math")
 # A list of candidates is a string of names and commas, because an operator can carry that. Empty means automatic.
 _AUTOMATIC = "hopper,cudnn,flash,efficient,blockwise"
 _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
-_TLS_KEY = "undivided.candidates"
 _MAX_CHOICES = 4096
 
 _choices: dict[Hashable, tuple[str, Backend]] = {}
@@ -60,58 +60,56 @@ def use_backends(*names: str) -> Iterator[None]:
     if not names:
         raise ValueError(f"use_backends needs at least one of {', '.join(NAMES)}, got none")
     previous = _scope.candidates
-    _enter(",".join([_known("each name given to use_backends", name) for name in names]))
+    _scope.candidates = ",".join([_known("each name given to use_backends", name) for name in names])
     try:
-        yield
-    finally:
-        _enter(previous)
-
-
-def _enter(names: str) -> None:
-    _scope.candidates = names
-    # Checkpointing repeats a GPU forward on one of autograd's threads, which inherit only PyTorch's own thread state.
-    if not torch.compiler.is_dynamo_compiling():
-        if names:
-            torch._C._stash_obj_in_tls(_TLS_KEY, names)
+        if torch.compiler.is_dynamo_compiling():
+            yield
         else:
-            torch._C._remove_obj_from_tls(_TLS_KEY)
+            # Otherwise checkpointing would repeat a GPU forward on one of autograd's threads, outside this scope.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+    finally:
+        _scope.candidates = previous
 
 
 def candidates(backend: str | None) -> str:
     """The back ends that a call may take here and now."""
     if backend is not None:
         return _known("backend", backend)
-    if not torch.compiler.is_dynamo_compiling() and torch._C._is_key_in_tls(_TLS_KEY):
-        return cast(str, torch._C._get_obj_in_tls(_TLS_KEY))
     return _scope.candidates or _PROCESS_CANDIDATES
 
 
 def choose(problem: Problem, names: str) -> tuple[str, Backend]:
-    """The first candidate that accepts the problem. The key holds all that a refusal may depend on."""
+    """The first candidate that accepts the problem, and its name. An empty problem gets a nameless stand-in."""
+    # All that a refusal may depend on. K's shape follows from those of Q and V.
     q = problem.q
-    key = [names, problem.options, q.dtype, q.device, q.shape, problem.k.shape, problem.v.shape]
+    key: tuple[Hashable, ...] = (names, problem.options, q.dtype, q.device, q.shape, problem.v.shape)
     for tensor in problem[4:]:
-        key.append(None if tensor is None else (tensor.shape, tensor.dtype, tensor.requires_grad))  # type: ignore[union-attr]
-    choice = _choices.get(frozen := tuple(key))
+        if tensor is not None:
+            key += tuple(None if t is None else (t.shape, t.dtype, t.requires_grad) for t in problem[4:])
+            break
+    choice = _choices.get(key)
     if choice is None:
-        explanation = explain(problem, names, stop_at_choice=True)
-        if explanation.backend is None:
-            raise ValueError(f"{explanation}\nAllow another back end: blockwise runs every call.")
-        _report(problem, explanation, automatic=not names)
         if len(_choices) >= _MAX_CHOICES:
             _choices.clear()
-        choice = _choices[frozen] = explanation.backend, load(explanation.backend)
+        name = "" if empty.applies(problem) else _first(problem, names)
+        choice = _choices[key] = name, load(name)
     return choice
+
+
+def _first(problem: Problem, names: str) -> str:
+    explanation = explain(problem, names, stop_at_choice=True)
+    if explanation.backend is None:
+        raise ValueError(f"{explanation}\nAllow another back end: blockwise runs every call.")
+    _report(problem, explanation, automatic=not names)
+    return explanation.backend
 
 
 def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Explanation:
     chosen, reasons = None, {}
     for entry in (names or _AUTOMATIC).split(","):
         name = _known("each name in UNDIVIDED_BACKENDS", entry.strip())
-        try:  # TEMPORARY
-            reasons[name] = tuple(load(name).refusals(problem))
-        except (ModuleNotFoundError, AttributeError) as error:
-            reasons[name] = (f"not written yet: {error}",)
+        reasons[name] = tuple(load(name).refusals(problem))
         if chosen is None and not reasons[name]:
             chosen = name
             if stop_at_choice:
@@ -120,7 +118,7 @@ def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Ex
 
 
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"undivided.backends.{name}"))
+    return cast(Backend, importlib.import_module(f"undivided.backends.{name}") if name else empty)
 
 
 def _known(argument: str, name: str) -> str:
@@ -158,4 +156,6 @@ def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None
     if log:
         print(f"undivided: {explanation}", file=sys.stderr)
     if slow:
-        warnings.warn(f'No fused kernel takes this call (backend="blockwise" silences this). {explanation}')
+        warnings.warn(
+            f'No fused kernel takes this call (backend="blockwise" silences this). {explanation}', stacklevel=1
+        )

@@ -16,6 +16,8 @@ from undivided import derivatives, ops
 from undivided.dispatch import NAMES
 from undivided.problem import TENSORS, Options, Problem, Result
 
+_TAGS = {name: index for index, name in enumerate(("", *NAMES))}
+
 
 def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
     """Returns the output and, at least under `return_lse`, the LSE."""
@@ -28,6 +30,10 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
     if torch._C._are_functorch_transforms_active():
         # Under vmap, a tensor hides whether it requires a gradient.
         call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled())
+        if torch.compiler.is_dynamo_compiling():
+            from undivided.opaque import attention
+
+            return attention(*problem.tensors(), *call.flat())[:2]
         return derivatives.Attention.apply(call, *problem.tensors())[:2]
     if _tracing(problem.q):
         return ops.Call.of(problem, candidates, options.needs_grad).forward(*problem.tensors())[:2]
@@ -51,7 +57,7 @@ class _Attention(torch.autograd.Function):
         ctx.options, ctx.name, ctx.rng = options, name, result.rng
         # If checkpointing recomputes this call on another back end, whose saved tensors mean something else, the
         # shape of this tag makes it raise.
-        tag = problem.q.new_empty((0, NAMES.index(name) if name else 0))
+        tag = problem.q.new_empty((0, _TAGS[name]))
         ctx.save_for_backward(*tensors, result.out, result.lse, result.stats, tag)
         return result.out, result.lse if options.return_lse else None
 

@@ -37,7 +37,7 @@ def merge(
     if not heads_first:
         weights, unused = weights.mT, unused.mT
     out = torch.zeros_like(outs[0], dtype=dtype, memory_format=torch.contiguous_format)
-    for part, weight, skip in zip(outs, weights.unsqueeze(-1), unused.unsqueeze(-1)):
+    for part, weight, skip in zip(outs, weights.unsqueeze(-1), unused.unsqueeze(-1), strict=True):
         out = out + part.masked_fill(skip, 0) * weight
     return out.to(outs[0].dtype), lse
 
@@ -49,7 +49,7 @@ def _check(outs: list[Tensor], lses: list[Tensor], heads_first: bool) -> None:
     if first.ndim < 3:
         raise ValueError(f"outs[0] must have axes for tokens, heads and the head size, got shape {tuple(first.shape)}")
     rows = tuple((first if heads_first else first.transpose(-2, -3)).shape[:-1])
-    for index, (out, lse) in enumerate(zip(outs, lses)):
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
         checks.tensor(f"outs[{index}]", out, (first.dtype,), first.device)
         checks.shape(f"outs[{index}]", out, "of outs[0]", first.shape)
         checks.tensor(f"lses[{index}]", lse, checks.FLOATS, first.device)

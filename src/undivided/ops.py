@@ -7,7 +7,7 @@ from typing import Any, cast, get_type_hints
 import torch
 from torch import Tensor
 
-from undivided import checks, dispatch, empty
+from undivided import checks, dispatch
 from undivided.problem import TENSORS, Gradients, Options, Problem, Result
 
 
@@ -22,16 +22,16 @@ def forward(problem: Problem, candidates: str) -> tuple[str, Result]:
         is None
     ):
         checks.values(problem)
-    if empty.applies(problem):
-        return "", empty.forward(problem)
     name, backend = dispatch.choose(problem, candidates)
+    if not torch._C._is_any_autocast_enabled():
+        return name, backend.forward(problem)
     with torch._C._DisableAutocast():  # a back end picks its own precisions
         return name, backend.forward(problem)
 
 
 def backward(problem: Problem, name: str, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     with torch._C._DisableAutocast():
-        return (dispatch.load(name) if name else empty).backward(problem, result, d_out, d_lse)
+        return dispatch.load(name).backward(problem, result, d_out, d_lse)
 
 
 def no_stats(lse: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def _(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def attention_backward(*args: Any) -> tuple[Tensor, ...]:
     (*tensors, out, lse, stats, d_out, d_lse), call = Call.split(args)
     problem = call.problem(tensors)
-    name = "" if empty.applies(problem) else dispatch.choose(problem, call.candidates)[0]
+    name = dispatch.choose(problem, call.candidates)[0]
     with torch.no_grad():
         grads = backward(problem, name, Result(out, lse.contiguous(), stats.contiguous()), d_out, d_lse)
     return (
@@ -171,14 +171,14 @@ def _mapped(operator: Any, size: int, in_dims: Sequence[Any], args: Sequence[Any
     tensors, call = Call.split(args)
     stacked = [
         None if t is None else t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
-        for t, dim in zip(tensors, in_dims)
+        for t, dim in zip(tensors, in_dims, strict=False)
     ]
     problem = Problem.of(call.options, stacked[: len(TENSORS)])
     if any(t is not None for t in (problem.bias, problem.mask, problem.sinks, problem.alibi_slopes, problem.seed)) or (
         problem.packed
     ):
         results = [operator(*(None if t is None else t[i] for t in stacked), *call.flat()) for i in range(size)]
-        return tuple(torch.stack(parts) for parts in zip(*results))
+        return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
     folded = [None if t is None else t.flatten(0, 1) for t in stacked]
     folded = [t if t is None or t.is_floating_point() else t.contiguous() for t in folded]
     batch = problem.q.shape[1]
