@@ -39,7 +39,7 @@ def describe(device: torch.device) -> Gpu | None:
 
 def _cudnn_version() -> tuple[int, int, int] | None:
     try:
-        number = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        number = torch.backends.cudnn.version()
     except RuntimeError:  # the library that was found is not the one PyTorch was built for
         return None
     if number is None:
