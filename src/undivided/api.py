@@ -62,7 +62,9 @@ def attention(
         The output, (batch..., Sq, heads, V's dim) and contiguous. With `return_lse`, a pair of it and the LSE,
         (batch..., heads, Sq) in float32 (float64 for float64 inputs).
     """
-    out, lse = execution.run(arguments.dense(locals()), dispatch.candidates(backend))
+    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic
+    problem = arguments.dense(q, k, v, q_lengths, kv_lengths, kv_starts, layout, mask, bias, shared)
+    out, lse = execution.run(problem, dispatch.candidates(backend))
     if layout == "bhsd":
         out = out.transpose(1, 2)
     if q.ndim > 4:
@@ -110,7 +112,9 @@ def attention_varlen(
     Returns:
         The output, (tokens, heads, V's dim). With `return_lse`, a pair of it and the LSE, (heads, tokens).
     """
-    out, lse = execution.run(arguments.packed(locals()), dispatch.candidates(backend))
+    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic
+    problem = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths, max_seqlen_q, max_seqlen_k, shared)
+    out, lse = execution.run(problem, dispatch.candidates(backend))
     if not return_lse:
         return out.squeeze(0).contiguous()
     assert lse is not None
@@ -125,7 +129,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatch.Explana
     packed = "cu_seqlens_q" in options
     call = inspect.signature(attention_varlen if packed else attention).bind(q, k, v, **options)
     call.apply_defaults()
-    problem = (arguments.packed if packed else arguments.dense)(call.arguments)
+    given = call.arguments
+    backend, shared = given.pop("backend"), tuple(given.pop(name) for name in arguments.SHARED)
+    problem = (arguments.packed if packed else arguments.dense)(**given, shared=shared)
     if problem.options.dropout:
         problem = problem._replace(seed=q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
-    return dispatch.explain(problem, dispatch.candidates(call.arguments["backend"]))
+    return dispatch.explain(problem, dispatch.candidates(backend))

@@ -1,7 +1,6 @@
 """Turns the arguments of a public call into a Problem."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,13 +10,28 @@ from undivided import checks
 from undivided.checks import FLOATS, INTEGERS, MAX_POSITION
 from undivided.problem import Options, Problem
 
-# A public function's parameters by name. Those that only one of the functions has are absent for the other.
-Arguments = Mapping[str, Any]
+# The options of every public call, which travel as one tuple in this order. A named tuple would add a microsecond.
+SHARED = (
+    "causal", "window", "q_offset", "scale", "softcap",
+    "alibi_slopes", "sinks", "dropout", "return_lse", "deterministic",
+)  # fmt: skip
+Shared = tuple[Any, ...]
 
 
-def dense(given: Arguments) -> Problem:
-    q, k, v = _qkv(given)
-    heads_first = checks.heads_first(given["layout"])
+def dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_lengths: Tensor | None,
+    kv_lengths: Tensor | None,
+    kv_starts: Tensor | None,
+    layout: str,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    shared: Shared,
+) -> Problem:
+    q, k, v = _qkv(q, k, v)
+    heads_first = checks.heads_first(layout)
     rank = q.ndim
     if rank < 4 or k.ndim != rank or v.ndim != rank:
         axes = "heads, seq" if heads_first else "seq, heads"
@@ -25,10 +39,8 @@ def dense(given: Arguments) -> Problem:
             f"q, k and v must each have shape (batch..., {axes}, dim), got {_shapes(q, k, v)}; "
             "attention_varlen takes packed (tokens, heads, dim)"
         )
-    if rank == 4:
-        batch = (q.shape[0],)
-    else:
-        batch = tuple(q.shape[:-3])  # type: ignore[assignment]
+    batch = tuple(q.shape)[:-3]
+    if rank > 4:
         if k.shape[:-3] != batch or v.shape[:-3] != batch:
             raise ValueError(f"q, k and v must have the same batch axes, got {_shapes(q, k, v)}")
         q, k, v = q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4)
@@ -37,48 +49,57 @@ def dense(given: Arguments) -> Problem:
     checks.qkv_sizes(q, k, v)
 
     tensors = {}
-    for name in ("q_lengths", "kv_lengths", "kv_starts"):
-        if given[name] is not None:
-            tensors[name] = _per_sequence(name, given[name], batch, q.device)
+    for name, value in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts)):
+        if value is not None:
+            tensors[name] = _per_sequence(name, value, batch, q.device)
     batch_shape: tuple[int, ...] = ()
-    if given["mask"] is not None or given["bias"] is not None:
-        per_score, batch_shape = _per_score(given, batch, q, k)
+    if mask is not None or bias is not None:
+        per_score, batch_shape = _per_score(mask, bias, batch, q, k)
         tensors.update(per_score)
-    return _problem(given, q, k, v, batch, tensors, heads_first, batch_shape)
+    return _problem(shared, q, k, v, batch, tensors, heads_first, batch_shape)
 
 
-def packed(given: Arguments) -> Problem:
-    q, k, v = _qkv(given)
+def packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    kv_lengths: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    shared: Shared,
+) -> Problem:
+    q, k, v = _qkv(q, k, v)
     if q.ndim != 3 or k.ndim != 3 or v.ndim != 3:
         raise ValueError(f"q, k and v must each have shape (tokens, heads, dim), got {_shapes(q, k, v)}")
     q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
     checks.qkv_sizes(q, k, v)
 
     device = q.device
-    cu_q = checks.tensor("cu_seqlens_q", given["cu_seqlens_q"], INTEGERS, device)
+    cu_q = checks.tensor("cu_seqlens_q", cu_seqlens_q, INTEGERS, device)
     if cu_q.ndim != 1 or cu_q.shape[0] == 0:
         raise ValueError(f"cu_seqlens_q must have shape (sequences + 1,), got {tuple(cu_q.shape)}")
     cu_q = cu_k = _int32(cu_q)
-    if given["cu_seqlens_k"] is not None:
-        cu_k = _int32(checks.tensor("cu_seqlens_k", given["cu_seqlens_k"], INTEGERS, device))
+    if cu_seqlens_k is not None:
+        cu_k = _int32(checks.tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device))
         checks.shape("cu_seqlens_k", cu_k, "(sequences + 1,)", cu_q.shape)
 
     batch = (cu_q.shape[0] - 1,)
     tensors = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
-    if given["kv_lengths"] is not None:
-        tensors["kv_lengths"] = _per_sequence("kv_lengths", given["kv_lengths"], batch, device)
-    max_q, max_k = given["max_seqlen_q"], given["max_seqlen_k"]
-    if max_q is not None:
-        max_q = torch.sym_min(checks.integer("max_seqlen_q", max_q, 0), q.shape[1])
-    if max_k is not None:
-        max_k = torch.sym_min(checks.integer("max_seqlen_k", max_k, 0), k.shape[1])
-    elif given["cu_seqlens_k"] is None:
-        max_k = max_q
-    return _problem(given, q, k, v, batch, tensors, False, (), max_q, max_k)
+    if kv_lengths is not None:
+        tensors["kv_lengths"] = _per_sequence("kv_lengths", kv_lengths, batch, device)
+    if max_seqlen_q is not None:
+        max_seqlen_q = torch.sym_min(checks.integer("max_seqlen_q", max_seqlen_q, 0), q.shape[1])
+    if max_seqlen_k is not None:
+        max_seqlen_k = torch.sym_min(checks.integer("max_seqlen_k", max_seqlen_k, 0), k.shape[1])
+    elif cu_seqlens_k is None:
+        max_seqlen_k = max_seqlen_q
+    return _problem(shared, q, k, v, batch, tensors, False, (), max_seqlen_q, max_seqlen_k)
 
 
 def _problem(
-    given: Arguments,
+    shared: Shared,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -90,15 +111,14 @@ def _problem(
     max_seqlen_k: int | None = None,
 ) -> Problem:
     """Add the options that dense and packed calls share."""
-    if given["sinks"] is not None:
-        tensors["sinks"] = checks.tensor("sinks", given["sinks"], FLOATS, q.device)
+    causal, window, offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic = shared
+    if sinks is not None:
+        tensors["sinks"] = checks.tensor("sinks", sinks, FLOATS, q.device)
         checks.shape("sinks", tensors["sinks"], "(heads,)", (q.shape[2],))
-    if given["alibi_slopes"] is not None:
-        tensors["alibi_slopes"] = _slopes(given["alibi_slopes"], batch, q)
+    if alibi_slopes is not None:
+        tensors["alibi_slopes"] = _slopes(alibi_slopes, batch, q)
 
-    causal = given["causal"]
-    left, right = _window(causal, given["window"])
-    offset = given["q_offset"]
+    left, right = _window(causal, window)
     if offset is None:
         offset = 0 if causal == "top_left" else None
     elif isinstance(offset, Tensor):
@@ -111,7 +131,6 @@ def _problem(
     if right is not None and right >= 2 * MAX_POSITION:
         right = None
 
-    scale, softcap, dropout, deterministic = given["scale"], given["softcap"], given["dropout"], given["deterministic"]
     scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
     if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
@@ -123,13 +142,9 @@ def _problem(
         deterministic = torch.are_deterministic_algorithms_enabled()
     else:
         checks.flag("deterministic", deterministic)
-    needs_grad = torch.is_grad_enabled() and (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or bool(tensors)
-        and any(t.requires_grad for t in tensors.values())
-    )
+    needs_grad = q.requires_grad or k.requires_grad or v.requires_grad
+    for value in tensors.values():
+        needs_grad = needs_grad or value.requires_grad
     # Positional, because keywords would double the cost of building it.
     options = Options(
         scale,
@@ -139,8 +154,8 @@ def _problem(
         softcap,
         dropout,
         deterministic,
-        checks.flag("return_lse", given["return_lse"]),
-        needs_grad,
+        checks.flag("return_lse", return_lse),
+        needs_grad and torch.is_grad_enabled(),
         False,
         heads_first,
         max_seqlen_q,
@@ -150,13 +165,12 @@ def _problem(
     return Problem(q, k, v, options, **tensors)
 
 
-def _qkv(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = given["q"], given["k"], given["v"]
+def _qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        for name in "qkv":
-            checks.tensor(name, given[name], FLOATS)
-    if q.is_nested or k.is_nested or v.is_nested:
-        raise TypeError("q, k and v must be plain tensors, got a nested one; pass its values() to attention_varlen")
+        for name, value in (("q", q), ("k", k), ("v", v)):
+            checks.tensor(name, value, FLOATS)
+    if q.is_nested:
+        raise TypeError("q must be a plain tensor, got a nested one; pass its values() to attention_varlen")
     device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
@@ -214,14 +228,14 @@ def _slopes(value: object, batch: tuple[int, ...], q: Tensor) -> Tensor:
 
 
 def _per_score(
-    given: Arguments, batch: tuple[int, ...], q: Tensor, k: Tensor
+    mask: Tensor | None, bias: Tensor | None, batch: tuple[int, ...], q: Tensor, k: Tensor
 ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
     """The mask and the bias, unexpanded, and the batch axes if they have to keep them."""
     full = (*batch, q.shape[2], q.shape[1], k.shape[1])
     tensors = {}
-    for name, dtypes in (("mask", (torch.bool,)), ("bias", FLOATS)):
-        if given[name] is not None:
-            value = checks.tensor(name, given[name], dtypes, q.device)
+    for name, value, dtypes in (("mask", mask, (torch.bool,)), ("bias", bias, FLOATS)):
+        if value is not None:
+            checks.tensor(name, value, dtypes, q.device)
             missing = len(full) - value.ndim
             if missing < 0 or any(size != full[missing + axis] and size != 1 for axis, size in enumerate(value.shape)):
                 raise ValueError(f"{name} must broadcast to (batch, heads, Sq, Sk) = {full}, got {tuple(value.shape)}")

@@ -42,12 +42,6 @@ def plain(problem: Problem) -> tuple[Tensor, Tensor]:
         return blockwise.differentiable(problem)
 
 
-def dropout_error(name: str) -> Exception:
-    return NotImplementedError(
-        f'Only first derivatives can replay the dropout of the {name} back end; pass backend="blockwise"'
-    )
-
-
 def gradients(
     call: Call, tensors: Sequence[Any], results: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from undivided import derivatives, ops
 from undivided.dispatch import NAMES
-from undivided.problem import TENSORS, Options, Problem, Result
+from undivided.problem import Problem, Result
 
 _TAGS = {name: index for index, name in enumerate(("", *NAMES))}
 
@@ -38,8 +38,11 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
     if _tracing(problem.q):
         return ops.Call.of(problem, candidates, options.needs_grad).forward(*problem.tensors())[:2]
     if options.needs_grad:
-        return _Attention.apply(options, candidates, *problem.tensors())
-    return ops.forward(problem, candidates)[1][:2]
+        return _Attention.apply(problem, candidates, *problem[:3], problem.bias, problem.sinks)
+    if problem.bias is not None or problem.sinks is not None:
+        problem = ops.wanting(problem, bias_grad=False, sinks_grad=False)  # parameters require one under no_grad too
+    result = ops.forward(problem, candidates)[1]
+    return result.out, result.lse
 
 
 def _tracing(tensor: Tensor) -> bool:
@@ -51,32 +54,30 @@ class _Attention(torch.autograd.Function):
     """Without `setup_context`, with which every `apply` would inspect the signature of `forward`."""
 
     @staticmethod
-    def forward(ctx: Any, options: Options, candidates: str, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        problem = Problem.of(options, tensors)
+    def forward(ctx: Any, problem: Problem, candidates: str, *_: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The remaining arguments show autograd the tensors that have `Gradients`."""
         name, result = ops.forward(problem, candidates)
-        ctx.options, ctx.name, ctx.rng = options, name, result.rng
+        ctx.options, ctx.name, ctx.rng = problem.options, name, result.rng
         # If checkpointing recomputes this call on another back end, whose saved tensors mean something else, the
         # shape of this tag makes it raise.
         tag = problem.q.new_empty((0, _TAGS[name]))
-        ctx.save_for_backward(*tensors, result.out, result.lse, result.stats, tag)
-        return result.out, result.lse if options.return_lse else None
+        ctx.save_for_backward(*problem.tensors(), result.out, result.lse, result.stats, tag)
+        return result.out, result.lse if problem.options.return_lse else None
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         *tensors, out, lse, stats, _ = ctx.saved_tensors
         problem = Problem.of(ctx.options, tensors)
-        if (
-            torch.is_grad_enabled()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._functorch.is_legacy_batchedtensor(d_out)
-            or derivatives.in_forward_mode((d_out, d_lse))
-            or _tracing(d_out)
-        ) and not ctx.rng:
+        again = torch.is_grad_enabled() or derivatives.in_forward_mode((d_out, d_lse))
+        if again and ctx.rng:
+            raise NotImplementedError(
+                f'only a first derivative can replay the dropout of the {ctx.name} back end; pass backend="blockwise"'
+            )
+        mapped = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(d_out)
+        if (again or mapped or _tracing(d_out)) and not ctx.rng:
             call = ops.Call.of(problem, ctx.name, needs_grad=True)
             stats = ops.no_stats(lse) if stats is None else stats
             grads = derivatives.gradients(call, tensors, (out, lse, stats), d_out, d_lse)
         else:
-            if torch.is_grad_enabled():
-                raise derivatives.dropout_error(ctx.name)
             grads = ops.backward(problem, ctx.name, Result(out, lse, stats, ctx.rng), d_out, d_lse)
-        return None, None, *(getattr(grads, name, None) for name in TENSORS)
+        return None, None, *grads

@@ -34,6 +34,14 @@ def backward(problem: Problem, name: str, result: Result, d_out: Tensor, d_lse: 
         return dispatch.load(name).backward(problem, result, d_out, d_lse)
 
 
+def wanting(problem: Problem, bias_grad: bool, sinks_grad: bool) -> Problem:
+    """Tell the back ends which of the optional gradients are wanted."""
+    return problem._replace(
+        bias=None if problem.bias is None else problem.bias.detach().requires_grad_(bias_grad),
+        sinks=None if problem.sinks is None else problem.sinks.detach().requires_grad_(sinks_grad),
+    )
+
+
 def no_stats(lse: Tensor) -> Tensor:
     return lse.new_zeros((*lse.shape, 2))
 
@@ -73,11 +81,7 @@ class Call:
         return torch.ops.undivided.attention_backward.default(*tensors, *self.flat())
 
     def problem(self, tensors: Sequence[Tensor | None]) -> Problem:
-        problem = Problem.of(self.options, tensors[: len(TENSORS)])
-        return problem._replace(
-            bias=None if problem.bias is None else problem.bias.detach().requires_grad_(self.bias_grad),
-            sinks=None if problem.sinks is None else problem.sinks.detach().requires_grad_(self.sinks_grad),
-        )
+        return wanting(Problem.of(self.options, tensors[: len(TENSORS)]), self.bias_grad, self.sinks_grad)
 
 
 # The schemas follow Problem and Options, so a new field needs no change here.

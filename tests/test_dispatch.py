@@ -1,0 +1,206 @@
+"""Which back end runs a call, seen through stand-ins that record their calls and refuse on demand."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import undivided as ud
+from undivided import dispatch
+from undivided.backends import math as reference
+from undivided.problem import Options, Problem
+
+Q = torch.randn(2, 5, 4, 8)
+
+
+class StandIn:
+    """Computes with `math`, and hands back strides that no fake implementation promises."""
+
+    def __init__(self, name, calls):
+        self.name, self.calls, self.refusals = name, calls, lambda problem: ()
+
+    def forward(self, problem):
+        self.calls.append(self.name)
+        result = reference.forward(problem)
+        return result._replace(out=result.out.mT.contiguous().mT)
+
+    def backward(self, problem, result, d_out, d_lse):
+        self.calls.append(f"{self.name} backward")
+        gradients = reference.backward(problem, result, d_out, d_lse)
+        return gradients._replace(k=gradients.k.mT.contiguous().mT)
+
+
+@pytest.fixture
+def calls():
+    return []
+
+
+@pytest.fixture
+def backends(monkeypatch, calls):
+    stand_ins = {name: StandIn(name, calls) for name in dispatch.NAMES}
+    monkeypatch.setattr(dispatch, "load", stand_ins.__getitem__)
+    monkeypatch.setattr(dispatch, "_choices", {})
+    monkeypatch.setattr(dispatch, "_reported", set())
+    monkeypatch.setattr(dispatch, "_PROCESS_CANDIDATES", "")
+    torch.compiler.reset()
+    return stand_ins
+
+
+def refuse(backends, *names):
+    for name in names:
+        backends[name].refusals = lambda problem, name=name: (f"{name} is away", "and busy")
+
+
+def run_python(code, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(Path(ud.__file__).parents[1]), **variables}
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_automatic_order(backends, calls, index):
+    order = "hopper", "cudnn", "flash", "efficient", "blockwise"
+    refuse(backends, *order[:index])
+    ud.attention(Q, Q, Q)
+    explanation = ud.explain(Q, Q, Q)
+    assert calls == [explanation.backend] == [order[index]]
+    assert tuple(explanation.reasons) == order
+    assert all(f"{name}: {name} is away; and busy" in str(explanation) for name in order[:index])
+
+
+def test_a_forced_back_end_raises_with_its_reasons(backends):
+    refuse(backends, "cudnn")
+    with pytest.raises(ValueError, match="cudnn: cudnn is away; and busy"):
+        ud.attention(Q, Q, Q, backend="cudnn")
+    assert ud.explain(Q, Q, Q, backend="cudnn").backend is None
+
+
+def test_explain_packed_calls(backends):
+    backends["hopper"].refusals = lambda problem: ["packed"] * problem.packed
+    assert ud.explain(Q[0], Q[0], Q[0], cu_seqlens_q=torch.tensor([0, 5]), max_seqlen_q=5).backend == "cudnn"
+    with pytest.raises(TypeError, match="casual"):
+        ud.explain(Q, Q, Q, casual=True)
+
+
+def test_use_backends_orders_nests_and_restores(backends, calls):
+    refuse(backends, "efficient")
+    with ud.use_backends("efficient", "math", "hopper"):
+        ud.attention(Q, Q, Q)
+        ud.attention(Q, Q, Q, backend="flash")
+        with pytest.raises(ValueError, match="efficient is away"), ud.use_backends("efficient"):
+            ud.attention(Q, Q, Q)
+        ud.attention(Q, Q, Q)
+    ud.attention(Q, Q, Q)
+    assert calls == ["math", "flash", "math", "hopper"]
+
+
+@pytest.mark.parametrize("names", [(), ("fast",), (["flash"],)])
+def test_use_backends_checks_its_names(names):
+    with pytest.raises(ValueError, match=r"use_backends.*hopper, cudnn"), ud.use_backends(*names):
+        pass
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_use_backends_holds_for_its_own_thread_and_for_backward(backends, calls, compiled):
+    def function(q):
+        return ud.attention(q, q, q)
+
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    q = Q.clone().requires_grad_()
+    with ud.use_backends("flash"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        out = function(q)
+        pool.submit(function, q).result()
+    with ud.use_backends("cudnn"):
+        function(q)
+        out.sum().backward()
+    function(q)
+    assert calls == ["flash", "hopper", "cudnn", "flash backward", "hopper"]
+
+
+def test_use_backends_inside_a_compiled_function(backends, calls):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(q):
+        with ud.use_backends("flash"):
+            q = ud.attention(q, q, q)
+        return ud.attention(q, q, q)
+
+    function(Q)
+    assert calls == ["flash", "hopper"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_choice_sees_which_gradients_are_wanted(backends, calls, compiled):
+    backends["hopper"].refusals = lambda problem: (
+        ["no backward"] * (problem.options.needs_grad or problem.bias.requires_grad)
+    )
+    backends["cudnn"].refusals = lambda problem: ["no bias gradient"] * problem.bias.requires_grad
+    attention = torch.compile(ud.attention, fullgraph=True, backend="aot_eager") if compiled else ud.attention
+    q, bias = Q.clone().requires_grad_(), torch.zeros(5, 5, requires_grad=True)
+    with torch.no_grad():
+        attention(q, q, q, bias=bias)
+    attention(q, q, q, bias=bias.detach()).sum().backward()
+    attention(q, q, q, bias=bias).sum().backward()
+    assert calls == ["hopper", "cudnn", "cudnn backward", "flash", "flash backward"]
+
+
+def test_a_remembered_choice_is_not_used_for_another_shape(backends, calls):
+    backends["hopper"].refusals = lambda problem: ["long"] * (problem.k.shape[1] > 3)
+    for keys in (3, 4, 3):
+        ud.attention(Q, Q[:, :keys], Q[:, :keys])
+    assert calls == ["hopper", "cudnn", "hopper"]
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_results_have_the_strides_that_tracing_promised(backends, layout):
+    def strides(device):
+        q, k, v = (Q.to(device, copy=True).requires_grad_() for _ in range(3))
+        out, pull_back = torch.func.vjp(lambda *inputs: ud.attention(*inputs, layout=layout), q, k, v)
+        return [t.stride() for t in (out, *pull_back(out))]
+
+    assert strides("cpu") == strides("meta")
+
+
+def test_second_derivatives_refuse_dropout_that_they_cannot_replay(backends):
+    backends["flash"].forward = lambda problem: reference.forward(problem)._replace(rng=(problem.seed,))
+    q = Q.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match=r"dropout of the flash back end.*blockwise"):
+        torch.autograd.grad(ud.attention(q, q, q, dropout=0.5, backend="flash").sum(), q, create_graph=True)
+
+
+def test_log_once_per_kind_of_call(backends, monkeypatch, capsys):
+    monkeypatch.setenv("UNDIVIDED_LOG", "1")
+    for q, causal in [(Q, False), (Q[:1, :3], False), (Q, True), (Q, True)]:
+        ud.attention(q, q, q, causal=causal)
+    assert capsys.readouterr().err.count("undivided: hopper runs") == 2
+
+
+def test_an_automatic_fall_to_blockwise_warns_once_off_the_cpu(backends):
+    refuse(backends, "hopper", "cudnn", "flash", "efficient")
+
+    def choose(q, names=""):
+        dispatch.choose(Problem(q, q, q, Options(1.0)), names)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        choose(Q)
+        choose(Q.to("meta"), "hopper,blockwise")
+        assert not caught
+        choose(Q.to("meta"))
+        choose(Q[:1].to("meta"))
+    assert len(caught) == 1
+    assert "cudnn is away" in str(caught[0].message)
+
+
+def test_a_fresh_process_loads_little_and_obeys_the_environment():
+    code = """
+import sys, torch
+before = set(sys.modules)
+import undivided as ud
+print([name for name in set(sys.modules) - before if name.startswith(("cuda", "triton", "torch._dynamo"))])
+print(*ud.explain(*[torch.zeros(1, 1, 1, 8)] * 3).reasons)
+"""
+    assert run_python(code, UNDIVIDED_BACKENDS="math, flash").stdout.splitlines() == ["[]", "math flash"]
