@@ -1,0 +1,43 @@
+"""Our sm_90a kernels: `configs` chooses one, `source` writes it out, and `passes` launches it."""
+
+from collections.abc import Iterator
+
+import torch
+
+from undivided import devices, jit
+from undivided.backends.hopper.passes import backward, forward
+from undivided.problem import Problem
+
+__all__ = ["backward", "forward", "refusals"]
+
+_DTYPES = (torch.bfloat16, torch.float16)
+_MOST_ROWS = 2**29  # sums of a few row numbers must fit 32 bits
+_MOST_TILES = 2**30
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    q, options = problem.q, problem.options
+    gpu = devices.describe(q.device)
+    if gpu is None or gpu.rocm or gpu.capability != (9, 0):
+        yield f"needs a Hopper GPU (compute capability 9.0), not {gpu.name if gpu else q.device}"
+    elif obstacle := jit.obstacle():
+        yield obstacle
+    if q.dtype not in _DTYPES:
+        yield f"takes float16 and bfloat16, not {q.dtype}"
+    batch, seq_q, heads, dim = q.shape
+    _, seq_k, _, dim_v = problem.v.shape
+    if dim % 8 or dim_v % 8 or dim > 256 or dim_v > 256:
+        yield f"takes head sizes that are multiples of 8 up to 256, not {dim} and {dim_v}"
+    longest = max(seq_q, seq_k)
+    packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
+    if longest > _MOST_ROWS or heads * (batch * (longest // 64 + 1) + packed) > _MOST_TILES:
+        yield "takes at most 2^29 rows and 2^30 tiles of 64 rows"
+    for name in ("mask", "bias", "sinks", "alibi_slopes"):
+        if getattr(problem, name) is not None:
+            yield f"does not take {name}"
+    if options.softcap is not None:
+        yield "does not take softcap"
+    if options.dropout:
+        yield "does not take dropout"
+    if options.needs_grad:
+        yield "has no backward pass"

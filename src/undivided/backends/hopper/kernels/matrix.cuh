@@ -1,0 +1,133 @@
+// Matrices of 16-bit elements in shared memory, their products, and the way of a result back to global memory.
+//
+// A warpgroup's 64 x N result lies in N / 2 floats a thread. Warp w has rows 16w to 16w + 15. In a thread,
+// element i has row lane / 4 + 8 * half_of(i) of those, and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// Packed pairwise, the same layout is that of a product's left operand in registers.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int GROUP_ROWS = 64;   // rows of one warpgroup's product
+constexpr int WARP_ROWS = 16;
+constexpr int MMA_DEPTH = 16;    // terms that one instruction sums
+constexpr int LINE = 64;         // elements in the 128 bytes over which the swizzle works
+constexpr int LINE_BYTES = 128;
+
+DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+// The row, among the warpgroup's 64, of one half of this thread's elements.
+DEVICE int fragment_row(int half) { return threadIdx.x % WARPGROUP / WARP * WARP_ROWS + lane_index() / 4 + 8 * half; }
+
+// Stored as panels of 64 columns, each with the 128-byte swizzle.
+template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
+  static constexpr int PANELS = ceil_div(COLUMNS, LINE);
+  static constexpr int PANEL_BYTES = ROWS * LINE_BYTES;
+  Element elements[PANELS][ROWS][LINE];
+
+  DEVICE u32 panel(int index) const { return shared_address(this) + index * PANEL_BYTES; }
+
+  // The address of eight elements, from a column that is a multiple of 8.
+  DEVICE u32 address(int row, int column) const {
+    return panel(column / LINE) + row * LINE_BYTES + ((column % LINE / 8) ^ (row % 8)) * 16;
+  }
+
+  // The low word of a wgmma descriptor, whose second field is the distance between panels.
+  DEVICE u32 descriptor() const { return (panel(0) >> 4) + (PANEL_BYTES >> 4 << 16); }
+  // What to add to it to start at another row (a multiple of 8) and column.
+  static DEVICE constexpr u32 step(int row, int column) {
+    return (column / LINE * PANEL_BYTES + row * LINE_BYTES + column % LINE * 2) >> 4;
+  }
+
+  // The copies are issued by one thread, and move the first WIDTH columns.
+  template <int WIDTH = COLUMNS> static constexpr int BYTES = ceil_div(WIDTH, LINE) * PANEL_BYTES;
+  template <int WIDTH = COLUMNS> DEVICE void load(const TensorMap& map, Place at, Barrier& landed) {
+    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, i * LINE, at, landed);
+  }
+  template <int WIDTH = COLUMNS> DEVICE void store(const TensorMap& map, Place at) const {
+    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) store_box(map, i * LINE, at, panel(i));
+  }
+
+  // By one warp. TMA clips at the end of a tensor, not of a sequence, and 0 * NaN would be NaN.
+  DEVICE void zero_rows_from(int row) {
+    ROLLED for (int offset = row * LINE_BYTES + lane_index() * 16; offset < PANEL_BYTES; offset += WARP * 16) {
+      UNROLL for (int i = 0; i < PANELS; ++i) store_zeros(panel(i) + offset);
+    }
+    fence_shared_for_async();
+    __syncwarp();
+  }
+
+  // By a warpgroup: writes a result of WIDTH columns, given as pair(i), to the 64 rows from `first_row`.
+  template <int WIDTH, class Pair> DEVICE void write(Pair pair, int first_row = 0) {
+    int row = first_row + threadIdx.x % WARPGROUP / WARP * WARP_ROWS + lane_index() % 16;
+    u32 start = address(row, lane_index() / 16 * 8);
+    UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
+      u32 pairs[4] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
+      store_matrices((start ^ (i % 4 * 32)) + i / 4 * PANEL_BYTES, pairs);
+    }
+    fence_shared_for_async();
+    __syncwarp();
+  }
+};
+
+template <int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map, Place at) {
+  UNROLL for (int column = 0; column < COLUMNS; column += LINE) prefetch_box(map, column, at);
+}
+
+// Starts result = a b^T over the first DEPTH columns of both, for the 64 rows of a.
+template <int DEPTH, int N, class A, class B> DEVICE void start_dot_rows(float (&result)[N], const A& a, const B& b) {
+  u32 left = a.descriptor();
+  u32 right = b.descriptor();
+  mma_begin();
+  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) mma<0, 0>(result, left + A::step(0, k), right + B::step(0, k), k > 0);
+  mma_commit();
+}
+
+// Starts result = a b, or adds that to it, with a in registers.
+template <int N, int M, class B> DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add) {
+  u32 right = b.descriptor();
+  mma_begin();
+  UNROLL for (int i = 0; i < M / 4; ++i) mma<1>(result, a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
+  mma_commit();
+}
+
+template <int N> DEVICE void pack_all(u32 (&pairs)[N], const float (&values)[2 * N]) {
+  UNROLL for (int i = 0; i < N; ++i) pairs[i] = pack(values[2 * i], values[2 * i + 1]);
+}
+
+// Among four neighbouring lanes, item i of lane j becomes item j of lane i.
+DEVICE void transpose_in_quad(u32 (&items)[4]) {
+  UNROLL for (int distance = 1; distance <= 2; distance *= 2) {
+    bool upper = lane_index() & distance;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & distance) continue;
+      u32 received = __shfl_xor_sync(ALL_LANES, upper ? items[i] : items[i + distance], distance);
+      items[i] = upper ? received : items[i];
+      items[i + distance] = upper ? items[i + distance] : received;
+    }
+  }
+}
+
+// A (batch, seq, heads, dim) tensor for ordinary loads and stores. Strides are in elements.
+struct Rows {
+  Element* data;
+  i64 batch_stride, row_stride, head_stride;
+  i64 dim;
+
+  DEVICE Element* at(Place place) const {
+    return data + place.batch * batch_stride + place.row * row_stride + place.head * head_stride;
+  }
+
+  // By a warpgroup: writes the first `rows` rows of a result of WIDTH columns, given as pair(i), 16 bytes a thread.
+  template <int WIDTH, class Pair> DEVICE void write(Pair pair, Place place, int rows) const {
+    constexpr int N = WIDTH / 4;
+    int column = lane_index() % 4 * 8;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Element* target = at({place.row + fragment_row(half), place.head, place.batch}) + column;
+      int width = fragment_row(half) < rows ? int(dim) - column : 0;
+      UNROLL for (int i = 0; i < N; i += 8) {
+        u32 items[4];
+        UNROLL for (int j = 0; j < 4; ++j) items[j] = i + 2 * j < N ? pair(i + 2 * j + half) : 0;
+        transpose_in_quad(items);
+        store_if(4 * i < width, target + 4 * i, items);
+      }
+    }
+  }
+};

@@ -1,0 +1,194 @@
+// One-purpose wrappers of the PTX that the kernels use. Shared memory is addressed by its 32-bit offset.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using Element = unsigned short;  // the bits of an fp16 or bf16 number
+
+constexpr int WARP = 32;
+constexpr int WARPGROUP = 128;
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+
+template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T> DEVICE T clamp(T x, T low, T high) { return max(low, min(x, high)); }
+
+// ---- Threads
+
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+
+// Tells ptxas that all lanes agree on x, so that it and the descriptors made from it stay in uniform registers.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// True in one lane, always the same. After `if (lane == 0)`, ptxas would no longer trust the warp to be converged.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A kernel may start while the one before it drains. It must call this before it touches global memory.
+DEVICE void await_previous_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// ---- Arithmetic
+
+DEVICE float exp2_approx(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Two neighbouring elements, rounded.
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." DTYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// The lowest `count` bits. Any count is valid.
+DEVICE u32 low_bits(int count) {
+  u32 bits;
+  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"(max(count, 0)));
+  return bits;
+}
+
+// ---- Global memory. A predicated store, unlike a branch around one, leaves ptxas sure that the warp is converged.
+
+DEVICE void store_if(bool really, void* target, const u32 (&r)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               ::"r"(u32(really)), "l"(target), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+DEVICE void store_if(bool really, float* target, float x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }"
+               ::"r"(u32(really)), "l"(target), "f"(x) : "memory");
+}
+
+// ---- Shared memory
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Makes this thread's ordinary writes to shared memory visible to TMA and to the tensor cores.
+DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_zeros(u32 address) { asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory"); }
+
+// Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+DEVICE void store_matrices(u32 address, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
+// ---- Barriers in shared memory
+
+// With WATCHDOG, a wait that lasts seconds ends the kernel with an error.
+struct Watchdog {
+  i64 start = WATCHDOG ? clock64() : 0;
+  DEVICE void check() const {
+    constexpr i64 PATIENCE = 8'000'000'000;
+    if (WATCHDOG && clock64() - start > PATIENCE) __trap();
+  }
+};
+
+struct Barrier {
+  u64 state;
+
+  DEVICE u32 address() const { return shared_address(this); }
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  // One arrival for the whole warp.
+  DEVICE void arrive(bool really = true) {
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.u32 p, %1, 0, p;"
+                 "  @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()), "r"(u32(really)) : "memory");
+  }
+  // One arrival for this thread. The phase also waits for so many bytes of TMA.
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Waits for the end of a phase, of which only the parity counts. Phase -1 has ended from the start.
+  DEVICE void wait(u32 phase) {
+    if constexpr (WATCHDOG) {
+      Watchdog watchdog;
+      for (u32 done = 0; !done; watchdog.check())
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done) : "r"(address()), "r"(phase & 1) : "memory");
+    } else {
+      asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                   ::"r"(address()), "r"(phase & 1) : "memory");
+    }
+  }
+};
+
+// A position in a ring of buffers.
+template <int SLOTS> struct Ring {
+  u32 slot = 0;
+  u32 phase = 0;
+
+  DEVICE void advance() {
+    if (++slot < SLOTS) return;
+    slot = 0;
+    phase ^= 1;
+  }
+};
+
+// ---- TMA. One thread issues each copy.
+
+// Describes a (batch, seq, heads, dim) tensor. Loads beyond its ends give zeros, and stores there are dropped.
+struct alignas(64) TensorMap { u64 opaque[16]; };
+struct Place { int row, head, batch; };
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void load_box(u32 target, const TensorMap& map, int column, Place at, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(target), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(landed.address())
+               : "memory");
+}
+DEVICE void prefetch_box(const TensorMap& map, int column, Place at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               ::"l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));
+}
+DEVICE void store_box(const TensorMap& map, int column, Place at, u32 source) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source) : "memory");
+}
+// Returns when this thread's stores have read their shared memory.
+DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// ---- Tensor cores
+
+DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keeps the compiler from moving uses of an accumulator across this point.
+template <int N> DEVICE void pin(float (&accumulator)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
+}
+
+// Waits until at most PENDING groups are in flight. The accumulators given are then complete.
+template <int PENDING, class... Accumulators> DEVICE void mma_wait(Accumulators&... accumulators) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  (pin(accumulators), ...);
+}
+
+// The overloads of mma<TRANSPOSE_A, TRANSPOSE_B>(accumulator, a, b, add), which source.py writes for each width.
+#include "mma.cuh"

@@ -1,0 +1,151 @@
+// Hands tiles to the CTAs of a persistent kernel: a planner warp draws a ticket, turns it into a sequence, a head
+// and a tile, and posts that to the CTA's other warps.
+//
+// Tickets run through sections of heads whose streamed operands fit in L2 together, and within a section from the
+// dearest tiles to the cheapest, so that the CTAs finish at about the same time.
+#pragma once
+#include "sequences.cuh"
+
+// The next ticket, for each stream that has run this kernel. A kernel leaves its counter at zero.
+__device__ int stream_counters[STREAM_SLOTS];
+
+// Packed in launch.py.
+struct Schedule {
+  int* counter;      // a zero, or null for stream_counters[stream_slot]
+  int stream_slot;
+  int section_rows;  // a section has about so many streamed rows, over all its heads
+};
+
+// Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
+struct Job { int sequence, head, rank, tiles; };
+
+// Tiles have ROWS queries, or with BY_KEYS so many keys. All lanes of one warp call `next` together.
+template <int ROWS, bool BY_KEYS> class Tickets {
+ public:
+  // With `head_start`, a CTA's first ticket is its index, which spares a trip to memory. Without, whoever holds a
+  // ticket knows that all earlier ones are held by running CTAs, and may wait for them.
+  DEVICE Tickets(const Batch& batch, const Schedule& schedule, int heads, bool head_start)
+      : batch(batch), schedule(schedule), heads(heads), head_start(head_start) {}
+
+  DEVICE Job next(bool is_first) {
+    int ticket = head_start && is_first ? blockIdx.x : draw();
+    Job job = PACKED ? find_packed(ticket) : find_dense(ticket);
+    // Each CTA draws exactly one ticket beyond the last tile.
+    if (job.rank < 0 && ticket == passed + gridDim.x - 1 && elected()) *counter() = 0;
+    return job;
+  }
+
+ private:
+  // Few packed sequences are taken in three passes, the long ones first. Many need no sorting to finish together.
+  static constexpr int MOST_SORTED = 256;
+  static constexpr int LONG = 4096, MEDIUM = 1024;
+
+  const Batch& batch;
+  const Schedule& schedule;
+  const int heads;
+  const bool head_start;
+  int passed = 0;  // tickets that belong to sequences before `cursor`; in the end, all of them
+  int cursor = -1;
+  int pass = 0;
+
+  DEVICE int* counter() const { return schedule.counter ? schedule.counter : stream_counters + schedule.stream_slot; }
+
+  DEVICE int draw() const {
+    int drawn = 0;
+    if (lane_index() == 0) drawn = atomicAdd(counter(), 1);
+    return uniform(drawn) + (head_start ? gridDim.x : 0);
+  }
+
+  // Counts back from the last ticket, so that the one short section comes first and the last is full.
+  DEVICE Job place(u32 from_last, u32 all_heads, u32 tiles, u32 streamed_rows) const {
+    u32 sharing = BY_KEYS ? 1 : batch.group;  // heads that stream the same rows
+    u32 width = min(max(schedule.section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
+    u32 later_heads = from_last / (width * tiles) * width;
+    u32 in_section = from_last - later_heads * tiles;
+    width = min(width, all_heads - later_heads);
+    return {0, int(all_heads - 1 - later_heads - in_section % width), int(in_section / width), int(tiles)};
+  }
+
+  DEVICE Job find_dense(int ticket) {
+    int tiles = ceil_div(BY_KEYS ? batch.seq_k : batch.seq_q, ROWS);
+    passed = batch.sequences * heads * tiles;
+    if (ticket >= passed) return {0, 0, -1, 0};
+    Job job = place(passed - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
+    return {int(u32(job.head) / heads), int(u32(job.head) % heads), job.rank, tiles};
+  }
+
+  // Tickets only grow, so the search goes on from where it stopped, with a sequence for each lane.
+  DEVICE Job find_packed(int ticket) {
+    bool sorted = batch.sequences <= MOST_SORTED;
+    while (pass < (sorted ? 3 : 1)) {
+      int index = cursor + lane_index();
+      int tiles = 0;
+      int streamed = 0;
+      if (index <= batch.sequences) {
+        int queries = span_of(batch, batch.cu_seqlens_q, batch.seq_q, index).count;
+        int keys = span_of(batch, batch.cu_seqlens_k, batch.seq_k, index).count;
+        streamed = BY_KEYS ? queries : keys;
+        if (!sorted || pass == (streamed < LONG) + (streamed < MEDIUM)) tiles = ceil_div(BY_KEYS ? keys : queries, ROWS);
+      }
+      int end = passed + heads * running_sum(tiles);
+      if (u32 reaching = __ballot_sync(ALL_LANES, ticket < end)) {
+        int owner = __ffs(reaching) - 1;
+        end = __shfl_sync(ALL_LANES, end, owner);
+        tiles = __shfl_sync(ALL_LANES, tiles, owner);
+        cursor += owner;
+        passed = end - heads * tiles;
+        Job job = place(end - 1 - ticket, heads, tiles, __shfl_sync(ALL_LANES, streamed, owner));
+        job.sequence = cursor;
+        return job;
+      }
+      passed = __shfl_sync(ALL_LANES, end, WARP - 1);
+      cursor += WARP;
+      if (cursor > batch.sequences) {
+        cursor = -1;
+        ++pass;
+      }
+    }
+    return {0, 0, -1, 0};
+  }
+
+  static DEVICE int running_sum(int x) {
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+      int earlier = __shfl_up_sync(ALL_LANES, x, distance);
+      if (lane_index() >= distance) x += earlier;
+    }
+    return x;
+  }
+};
+
+// The planner's posts, in shared memory. A CTA claims its next tile as late as it can, which balances the load:
+// when the warp that runs furthest ahead asks for it. No warp lags that one by SLOTS tiles, so a slot needs no release.
+template <class Tile> struct Board {
+  static constexpr int SLOTS = 8;
+  Tile tiles[SLOTS];
+  Barrier posted[SLOTS];
+  Barrier wanted;
+
+  DEVICE void init() {
+    for (Barrier& barrier : posted) barrier.init(1);
+    wanted.init(1);
+  }
+  DEVICE const Tile& operator[](u32 index) const { return tiles[index % SLOTS]; }
+  DEVICE const Tile& await(u32 index) {
+    posted[index % SLOTS].wait(index / SLOTS);
+    return (*this)[index];
+  }
+
+  // The planner's loop. A tile with no blocks ends the CTA's work.
+  template <class Source, class Plan> DEVICE void fill(Source tickets, Plan plan) {
+    for (u32 index = 0;; ++index) {
+      wanted.wait(index - 1);
+      Job job = tickets.next(index == 0);
+      if (elected()) {
+        if (job.rank < 0) tiles[index % SLOTS].blocks = 0;
+        else plan(tiles[index % SLOTS], job);
+      }
+      posted[index % SLOTS].arrive();
+      if (job.rank < 0) return;
+    }
+  }
+};

@@ -1,0 +1,52 @@
+// Where each sequence lies, and which keys its queries see. Every value read from memory is clamped to its tensor.
+#pragma once
+#include "ptx.cuh"
+
+// Packed in arguments.py. Any of the pointers may be null.
+struct Batch {
+  const int* cu_seqlens_q;
+  const int* cu_seqlens_k;
+  const int* q_lengths;
+  const int* kv_lengths;
+  const int* kv_starts;
+  const int* q_offsets;
+  i64 left, right;   // the window; an open side is wider than any tensor
+  i64 q_offset;
+  int from_end;      // positions count from the end of the keys, in place of q_offset
+  int sequences;
+  int seq_q, seq_k;  // rows of the tensors
+  int heads;
+  int group;         // query heads per KV head
+};
+
+// The rows of a tensor that belong to a sequence, padding included.
+struct Span { int first, count; };
+
+// A packed batch has two more sequences, -1 and `sequences`: the rows before its first offset and after its last.
+DEVICE Span span_of(const Batch& batch, const int* offsets, int rows, int index) {
+  if (!PACKED) return {0, rows};
+  int first = index < 0 ? 0 : clamp(offsets[index], 0, rows);
+  int end = index < batch.sequences ? clamp(offsets[index + 1], first, rows) : rows;
+  return {first, end - first};
+}
+
+// Counting from the spans' first rows, query i < q_length sees max(k_start, i + lower) <= j < min(k_length, i + upper).
+struct Sequence {
+  int batch;  // the index on the tensors' first axis
+  Span queries, keys;
+  int q_length = 0, k_start = 0, k_length = 0;
+  int lower = 0, upper = 0;
+
+  DEVICE Sequence(const Batch& all, int index)
+      : batch(PACKED ? 0 : index),
+        queries(span_of(all, all.cu_seqlens_q, all.seq_q, index)),
+        keys(span_of(all, all.cu_seqlens_k, all.seq_k, index)) {
+    if (PACKED && (index < 0 || index >= all.sequences)) return;
+    q_length = all.q_lengths ? clamp(all.q_lengths[index], 0, queries.count) : queries.count;
+    k_length = all.kv_lengths ? clamp(all.kv_lengths[index], 0, keys.count) : keys.count;
+    k_start = all.kv_starts ? clamp(all.kv_starts[index], 0, k_length) : 0;
+    i64 offset = all.q_offsets ? all.q_offsets[index] : all.from_end ? k_length - q_length : all.q_offset;
+    lower = clamp<i64>(offset - all.left, -q_length, k_length);
+    upper = clamp<i64>(offset + all.right + 1, -q_length, k_length);
+  }
+};

@@ -1,0 +1,131 @@
+// The running softmax of a thread's two rows.
+//
+// A weight is exp2((score - base) * scale - offset), relative to a score `top` of its row. The top only moves when a
+// score exceeds it by SLACK (in log2), so most blocks need neither their exact maximum nor a rescaling of the output.
+// Each row decides for itself: its result never depends on its neighbours.
+#pragma once
+#include "matrix.cuh"
+
+constexpr float SLACK = 8;
+
+// Usually base is 0 and one FMA does everything. Beyond HUGE, the rounding of top * scale would show in the weights,
+// so the top is subtracted first.
+struct Reference {
+  static constexpr float HUGE = 1024;
+  float base, offset;
+
+  DEVICE Reference(float top, float scale) {
+    bool small = fabsf(top * scale) <= HUGE;
+    base = small || top == -INFINITY ? 0 : top;
+    offset = small ? __fmul_rn(top, scale) : 0;
+  }
+};
+
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+// Folds one row of a thread's scores, in two chains.
+template <int N, class Read, class Fold> DEVICE auto fold_row(const float (&scores)[N], int half, Read read, Fold fold) {
+  auto even = read(scores[2 * half]);
+  auto odd = read(scores[2 * half + 1]);
+  UNROLL for (int i = 4 + 2 * half; i < N; i += 4) {
+    even = fold(even, read(scores[i]));
+    odd = fold(odd, read(scores[i + 1]));
+  }
+  return fold(even, odd);
+}
+
+// What a tile's output needs once its last block is weighed.
+struct Totals { float top[2], sum[2]; };
+
+class Softmax {
+ public:
+  Totals totals;    // the sums cover this thread's columns
+  float factor[2];  // what earlier output must be multiplied by, if `weigh` returned true
+
+  // Turns a tile's first block of scores into weights. `scale` is positive and includes log2(e).
+  template <int N> DEVICE void begin(float (&scores)[N], float scale) {
+    UNROLL for (int half = 0; half < 2; ++half) set_top(half, row_max(scores, half), scale);
+    subtract_base(scores, scale);
+    exponentiate<true>(scores, scale);
+  }
+
+  // Likewise for each later block.
+  template <int N> DEVICE bool weigh(float (&scores)[N], float scale) {
+    bool moved = __any_sync(ALL_LANES, may_exceed(scores, 0) | may_exceed(scores, 1));
+    if (moved) {
+      UNROLL for (int half = 0; half < 2; ++half) raise_top(half, row_max(scores, half), scale);
+      subtract_base(scores, scale);
+    }
+    exponentiate<false>(scores, scale);
+    return moved;
+  }
+
+ private:
+  static constexpr int ALWAYS = -0x7fffffff - 1;
+  float offset[2];
+  int limit[2];  // the bits of a positive score below which the top stays and the base is 0, or ALWAYS
+
+  // Against a positive limit, floats compare like integers, and Hopper has a three-way maximum only for those.
+  template <int N> DEVICE bool may_exceed(const float (&scores)[N], int half) const {
+    auto bits = [](float x) { return __float_as_int(x); };
+    return fold_row(scores, half, bits, [](int a, int b) { return max(a, b); }) >= limit[half];
+  }
+
+  template <int N> static DEVICE float row_max(const float (&scores)[N], int half) {
+    return quad_max(fold_row(scores, half, [](float x) { return x; }, [](float a, float b) { return fmaxf(a, b); }));
+  }
+
+  DEVICE void set_top(int half, float top, float scale) {
+    Reference reference(top, scale);
+    float bound = top + SLACK / scale;
+    totals.top[half] = top;
+    offset[half] = reference.offset;
+    limit[half] = bound > 0 && reference.base == 0 ? __float_as_int(bound) : ALWAYS;
+  }
+
+  DEVICE void raise_top(int half, float peak, float scale) {
+    float top = totals.top[half];
+    bool exceeds = limit[half] == ALWAYS ? (peak - top) * scale > SLACK : peak >= __int_as_float(limit[half]);
+    Reference before(top, scale);
+    set_top(half, exceeds ? peak : top, scale);
+    Reference after(totals.top[half], scale);
+    // The exponent is positive only for a row that had seen no key, whose zeros must stay zeros.
+    factor[half] = exp2_approx(fminf(fmaf(before.base - after.base, scale, before.offset - after.offset), 0));
+    totals.sum[half] *= factor[half];
+  }
+
+  template <int N> DEVICE void subtract_base(float (&scores)[N], float scale) const {
+    float base[2] = {Reference(totals.top[0], scale).base, Reference(totals.top[1], scale).base};
+    if (!__any_sync(ALL_LANES, base[0] != 0 || base[1] != 0)) return;
+    UNROLL for (int i = 0; i < N; ++i) scores[i] -= base[half_of(i)];
+  }
+
+  template <bool FIRST, int N> DEVICE void exponentiate(float (&scores)[N], float scale) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      scores[i] = exp2_approx(fmaf(scores[i], scale, -offset[half_of(i)]));
+      float& sum = totals.sum[half_of(i)];
+      sum = FIRST && (i == 0 || i == 2) ? scores[i] : sum + scores[i];
+    }
+    pin(totals.sum);  // or the additions sink to the sums' next use, and keep all the scores in registers until then
+  }
+};
+
+// The score scale. The softmax needs a positive one of ordinary size; any other is applied beforehand (PRESCALE).
+struct Scale {
+  float given;
+  float softmax;  // what is left for the softmax, times log2(e)
+
+  template <int N> DEVICE void prescale(float (&scores)[N]) const {
+    if constexpr (PRESCALE) {
+      UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], given);
+    }
+  }
+};

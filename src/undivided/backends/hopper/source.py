@@ -1,0 +1,56 @@
+"""Turns a config into CUDA source: the files in kernels/, its constants, and the products that it needs."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from undivided.backends.hopper.configs import Config
+from undivided.jit.source import Source
+
+STREAM_SLOTS = 256  # streams for which a loaded kernel keeps a ticket counter
+
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--use_fast_math")
+_DESCRIPTOR_HIGH = "0x40000040"  # the 128-byte swizzle, and 1,024 bytes between groups of 8 rows
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    paths = sorted(Path(__file__).with_name("kernels").glob("*.cu*"))
+    return {path.name: path.read_text(encoding="utf-8") for path in paths}
+
+
+def _mma(width: int, dtype: str, a_in_registers: bool) -> str:
+    """One 64 x width x 16 product. Inline PTX names every register, so no C++ template can cover all widths."""
+    count = width // 2
+    accumulators = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    add, b, transpose_b, *a = (f"%{count + i}" for i in range(7))
+    setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, {add}, 0; mov.b64 b, {{{b}, {_DESCRIPTOR_HIGH}}};"
+    if a_in_registers:
+        template, a_type, a_inputs = "int TRANSPOSE_B", "const u32*", ", ".join(f'"r"(a[{i}])' for i in range(4))
+        operands = f"{{{', '.join(a)}}}, b, p, 1, 1, {transpose_b}"
+    else:
+        template, a_type, a_inputs = "int TRANSPOSE_A, int TRANSPOSE_B", "u32", '"r"(a), "n"(TRANSPOSE_A)'
+        setup += f" mov.b64 a, {{{a[0]}, {_DESCRIPTOR_HIGH}}};"
+        operands = f"a, b, p, 1, 1, {a[1]}, {transpose_b}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} {{{accumulators}}}, {operands};"
+    return (
+        f"template <{template}> DEVICE void mma(float (&d)[{count}], {a_type} a, u32 b, bool add) {{\n"
+        f'  asm volatile("{{ {setup} {instruction} }}"\n'
+        f'               : {outputs} : "r"(int(add)), "r"(b), "n"(TRANSPOSE_B), {a_inputs});\n'
+        "}\n"
+    )
+
+
+def source(config: Config) -> Source:
+    fields = dataclasses.asdict(config)
+    dtype = fields.pop("dtype")
+    parts = [key if value is True else f"{key}{value}" for key, value in fields.items() if value]
+    name = "_".join(["undivided", Path(config.file).stem, dtype, *parts])
+    fields |= {"shared_bytes": config.shared_bytes, "stream_slots": STREAM_SLOTS}
+    constants = f'#define KERNEL {name}\n#define DTYPE "{dtype}"\n'
+    constants += "".join(f"constexpr int {key.upper()} = {int(value)};\n" for key, value in fields.items())
+    products = "".join(_mma(width, dtype, registers) for width in sorted(config.widths) for registers in (False, True))
+    headers = {file: text for file, text in _files().items() if file.endswith(".cuh")}
+    headers |= {"config.cuh": constants, "mma.cuh": products}
+    return Source(name, _files()[config.file], tuple(headers.items()), _OPTIONS)
