@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective_checkpoint_contexts
 
 import undivided as ud
 from undivided import derivatives, dispatch, ops
@@ -161,6 +161,16 @@ def test_compile_packed_sequences_with_dynamic_shapes(target):
         target.assert_close(actual, with_gradients(functools.partial(function, longest=longest), *inputs))
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_compile_with_a_bound_read_from_a_tensor():
+    def function(q, k, v, offsets):
+        return ud.attention_varlen(q, k, v, offsets, max_seqlen_q=offsets.diff().max().item())
+
+    inputs = *CPU.qkv((), 9, 9), CPU.integers(0, 3, 9)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    CPU.assert_close(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_with_every_option(dynamic):
     def function(q, k, v, bias, sinks, mask, slopes, lengths, scale=0.3, offset=3):
@@ -208,6 +218,14 @@ def test_export_with_dynamic_lengths(target, strict):
     assert torch.ops.undivided.attention.default in [node.target for node in program.graph.nodes]
     inputs = target.qkv((3,), 40, 41)  # these need the gradients that the traced ones did not
     target.assert_close(with_gradients(program.module(), *inputs), with_gradients(formula, *inputs))
+
+
+def test_selective_checkpointing_can_keep_the_result(target, monkeypatch):
+    inputs = target.qkv()
+    keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.undivided.attention.default])
+    out = checkpoint(target.attention, *inputs, use_reentrant=False, context_fn=keep)
+    monkeypatch.delattr(ops, "forward")
+    target.assert_close(torch.autograd.grad(loss(out), inputs), torch.autograd.grad(loss(formula(*inputs)), inputs))
 
 
 def test_meta_tensors():

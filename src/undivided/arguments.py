@@ -90,9 +90,9 @@ def packed(
     if kv_lengths is not None:
         tensors["kv_lengths"] = _per_sequence("kv_lengths", kv_lengths, batch, device)
     if max_seqlen_q is not None:
-        max_seqlen_q = torch.sym_min(checks.integer("max_seqlen_q", max_seqlen_q, 0), q.shape[1])
+        max_seqlen_q = _bound("max_seqlen_q", max_seqlen_q, q.shape[1])
     if max_seqlen_k is not None:
-        max_seqlen_k = torch.sym_min(checks.integer("max_seqlen_k", max_seqlen_k, 0), k.shape[1])
+        max_seqlen_k = _bound("max_seqlen_k", max_seqlen_k, k.shape[1])
     elif cu_seqlens_k is None:
         max_seqlen_k = max_seqlen_q
     return _problem(shared, q, k, v, batch, tensors, False, (), max_seqlen_q, max_seqlen_k)
@@ -204,6 +204,12 @@ def _near(left: int | None, right: int | None, offset: int, alibi: bool) -> tupl
     near = MAX_POSITION if offset > 0 else -MAX_POSITION
     shift = offset - near
     return None if left is None else max(left - shift, 0), None if right is None else max(right + shift, 0), near
+
+
+def _bound(name: str, value: object, tokens: int) -> int:
+    # A traced bound may come from `.item()`, and then cannot be branched on.
+    bound = checks.integer(name, value, None if torch.compiler.is_compiling() else 0)
+    return torch.sym_min(torch.sym_max(bound, 0), tokens)
 
 
 def _int32(value: Tensor) -> Tensor:

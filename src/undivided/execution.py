@@ -47,7 +47,12 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
 
 def _tracing(tensor: Tensor) -> bool:
     """Whether tensors may lack storage, or somebody wants to see every operator."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or tensor.is_meta
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or tensor.is_meta
+    )
 
 
 class _Attention(torch.autograd.Function):
