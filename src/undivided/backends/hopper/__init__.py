@@ -39,5 +39,3 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "does not take softcap"
     if options.dropout:
         yield "does not take dropout"
-    if options.needs_grad:
-        yield "has no backward pass"

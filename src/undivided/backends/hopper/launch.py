@@ -34,7 +34,7 @@ def launch(config: Config, device: int, blocks: int, *fields: bytes) -> None:
     _kernel(config, device).launch(blocks, stream, b"".join((*fields, _PADDING)))
 
 
-def launch_persistent(config: Config, device: int, blocks: int, section_rows: int, *fields: bytes) -> None:
+def launch_persistent(config: Config, device: int, blocks: int, last_section_rows: int, *fields: bytes) -> None:
     """For a kernel whose argument ends in a `Schedule`.
 
     Kernels on one stream run in turn, and so share a ticket counter. A captured launch may be replayed on any
@@ -46,5 +46,5 @@ def launch_persistent(config: Config, device: int, blocks: int, section_rows: in
     counter = None
     if slot >= STREAM_SLOTS or stream == _PER_THREAD_STREAM or kernel.is_captured(stream):
         counter = torch.zeros((), dtype=torch.int32, device=device)
-    schedule = _SCHEDULE.pack(0 if counter is None else counter.data_ptr(), slot, section_rows)
+    schedule = _SCHEDULE.pack(0 if counter is None else counter.data_ptr(), slot, last_section_rows)
     kernel.launch(blocks, stream, b"".join((*fields, schedule, _PADDING)))

@@ -9,7 +9,7 @@ from undivided.jit.source import Source
 
 STREAM_SLOTS = 256  # streams for which a loaded kernel keeps a ticket counter
 
-_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--use_fast_math")
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--use_fast_math", "--device-as-default-execution-space")
 _DESCRIPTOR_HIGH = "0x40000040"  # the 128-byte swizzle, and 1,024 bytes between groups of 8 rows
 
 

@@ -8,13 +8,10 @@
 //        another's products. A tile's last PV is issued with the next tile's first QK: nothing drains in between.
 //
 // Shared memory: STAGES blocks each of K and V, and Q_BUFFERS tiles of Q. With two of those, a spent one stages the
-// output for TMA; with one, the output goes from registers to global memory.
-//
-// Barriers: `full` ends a phase when a buffer is loaded, `free` when all its readers are done with it.
+// output for TMA; with one, the output goes from registers to global memory. Each has a Pipe of barriers.
 #include "config.cuh"
-#include "masking.cuh"
-#include "schedule.cuh"
 #include "softmax.cuh"
+#include "tiles.cuh"
 
 constexpr int GROUPS = BLOCK_Q / GROUP_ROWS;
 constexpr bool STAGED = Q_BUFFERS == 2;
@@ -32,123 +29,64 @@ struct Arguments {
   Schedule schedule;
 };
 
-struct Tile {
-  int blocks;
-  FullBlocks full;
-  Band band;
-  Place queries, keys;  // of the first of each
-  int rows;             // to write, from the first query to the end of its sequence's padding
-};
-
-template <int COLUMNS> using Block = Matrix<BLOCK_K, COLUMNS>;
-using Queries = Matrix<GROUP_ROWS, (STAGED && DIM_V > DIM ? DIM_V : DIM)>;
-
 struct Shared {
-  Queries q[Q_BUFFERS][GROUPS];
-  Block<DIM> k[STAGES];
-  Block<DIM_V> v[STAGES];
-  Barrier q_full[Q_BUFFERS][GROUPS], q_free[Q_BUFFERS][GROUPS];
-  Barrier k_full[STAGES], k_free[STAGES];
-  Barrier v_full[STAGES], v_free[STAGES];
-  Barrier v_landed;  // a block of V that is still to be cleaned
+  Matrix<GROUP_ROWS, (STAGED && DIM_V > DIM ? DIM_V : DIM)> q[Q_BUFFERS][GROUPS];
+  Matrix<BLOCK_K, DIM> k[STAGES];
+  Matrix<BLOCK_K, DIM_V> v[STAGES];
+  Pipe<Q_BUFFERS> q_pipe[GROUPS];
+  Pipe<STAGES> k_pipe, v_pipe;
+  Barrier v_landed;  // for V's CleanLoader
   Board<Tile> board;
 
   DEVICE void init() {
-    constexpr int WARPS = WARPGROUP / WARP;
-    UNROLL for (int i = 0; i < Q_BUFFERS * GROUPS; ++i) {
-      q_full[i / GROUPS][i % GROUPS].init(1);
-      q_free[i / GROUPS][i % GROUPS].init(WARPS);
-    }
-    UNROLL for (int i = 0; i < STAGES; ++i) {
-      k_full[i].init(1);
-      v_full[i].init(1);
-      k_free[i].init(GROUPS * WARPS);
-      v_free[i].init(GROUPS * WARPS);
-    }
+    for (auto& pipe : q_pipe) pipe.init(1, 1);
+    k_pipe.init(1, GROUPS);
+    v_pipe.init(1, GROUPS);
     v_landed.init(1);
     board.init();
     fence_shared_for_async();
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-static_assert(STAGES + 4 <= Board<Tile>::SLOTS, "the output's store lags the planner by up to STAGES + 4 tiles");
+
+using QueryRing = Ring<Q_BUFFERS>;
 
 // ---- Producers
 
-// A tile that sees no key gets one hidden block beyond the tensor's end, which costs no memory traffic.
-DEVICE void plan(Tile& tile, const Batch& batch, Job job) {
-  Sequence sequence(batch, job.sequence);
-  int row = job.rank * BLOCK_Q;
-  int rows = min(sequence.q_length - row, BLOCK_Q);
-  int first = max(sequence.k_start, row + sequence.lower);
-  int end = min(sequence.k_length, row + rows - 1 + sequence.upper);
-  bool empty = rows <= 0 || end <= first;
-  Band band = {row + sequence.lower - first, row + sequence.upper - first, 0, empty ? 0 : sequence.k_length - first, rows};
-  tile.blocks = empty ? 1 : ceil_div(end - first, BLOCK_K);
-  tile.full = full_blocks<BLOCK_K>(band, rows);
-  tile.band = band;
-  tile.queries = {sequence.queries.first + row, job.head, sequence.batch};
-  tile.keys = {empty ? batch.seq_k : sequence.keys.first + first, int(u32(job.head) / batch.group), sequence.batch};
-  tile.rows = sequence.queries.count - row;
+DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
+  Tickets<BLOCK_Q, false> tickets(arguments.batch, arguments.schedule, arguments.batch.heads);
+  shared.board.fill(tickets, [&](Tile& tile, Job job) {
+    plan<BLOCK_Q, BLOCK_K, false>(tile, arguments.batch, job);
+  });
 }
 
-DEVICE Place rows_below(Place place, int rows) { return {place.row + rows, place.head, place.batch}; }
-
-template <class Buffer> DEVICE void load_block(Buffer& buffer, const TensorMap& map, Place at, Barrier& landed) {
-  if (!elected()) return;
-  landed.arrive_expecting(sizeof(Buffer));
-  buffer.load(map, at, landed);
-}
-
+// Keys beyond a length need no cleaning: their scores are replaced.
 DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
-  constexpr int NOTICE = TUNE & 4 ? 4 : 2;  // blocks of work that hide the planning of the next tile and the load of its queries
-  Ring<STAGES> ring;
-  for (u32 index = 0;; ++index) {
-    const Tile& tile = shared.board.await(index);
-    int blocks = uniform(tile.blocks);
-    if (!blocks) return;
-    ROLLED for (int block = blocks - 1; block >= 0; --block, ring.advance()) {
-      if (block == min(blocks - 1, NOTICE)) shared.board.wanted.arrive();
-      Place at = rows_below(tile.keys, block * BLOCK_K);
-      shared.k_free[ring.slot].wait(ring.phase - 1);
-      load_block(shared.k[ring.slot], arguments.k, at, shared.k_full[ring.slot]);
-    }
-  }
+  for_each_block<BLOCK_K, STAGES>(shared.board, true, 1, [&](Place at, int, Ring<STAGES> ring) {
+    shared.k_pipe.await_free(ring);
+    shared.k[ring.slot].load(arguments.k, at, shared.k_pipe.full[ring.slot]);
+  });
 }
 
 DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
-  Ring<STAGES> ring;
-  u32 cleaned = 0;
-  for (u32 index = 0;; ++index) {
-    const Tile& tile = shared.board.await(index);
-    int blocks = uniform(tile.blocks);
-    if (!blocks) return;
-    ROLLED for (int block = blocks - 1; block >= 0; --block, ring.advance()) {
-      Place at = rows_below(tile.keys, block * BLOCK_K);
-      int rows = tile.band.end - block * BLOCK_K;
-      bool dirty = uniform(rows < BLOCK_K && at.row + rows < arguments.batch.seq_k);
-      shared.v_free[ring.slot].wait(ring.phase - 1);
-      load_block(shared.v[ring.slot], arguments.v, at, dirty ? shared.v_landed : shared.v_full[ring.slot]);
-      if (dirty) {
-        shared.v_landed.wait(cleaned++);
-        shared.v[ring.slot].zero_rows_from(rows);
-        shared.v_full[ring.slot].arrive();
-      }
-    }
-  }
+  CleanLoader loader{shared.v_landed};
+  for_each_block<BLOCK_K, STAGES>(shared.board, false, 1, [&](Place at, int rows, Ring<STAGES> ring) {
+    shared.v_pipe.await_free(ring);
+    loader.load(shared.v[ring.slot], arguments.v, at, shared.v_pipe.full[ring.slot], 0, rows, arguments.batch.seq_k);
+  });
 }
 
 // TMA would write over the next packed sequence.
 DEVICE bool is_staged(const Tile& tile, int group) {
-  return STAGED && (!PACKED || tile.rows >= (group + 1) * GROUP_ROWS);
+  return STAGED && (!PACKED || tile.rows_to_write >= (group + 1) * GROUP_ROWS);
 }
 
 DEVICE void store_staged(const Arguments& arguments, Shared& shared, u32 index) {
   const Tile& tile = shared.board[index];
   ROLLED for (int group = 0; group < GROUPS; ++group) {
-    shared.q_free[index % Q_BUFFERS][group].wait(index / Q_BUFFERS);
-    if (is_staged(tile, group) && elected())
-      shared.q[index % Q_BUFFERS][group].store<DIM_V>(arguments.out_map, rows_below(tile.queries, group * GROUP_ROWS));
+    shared.q_pipe[group].await_free(QueryRing::at(index + Q_BUFFERS));
+    Place at = tile.rows.below(group * GROUP_ROWS);
+    if (is_staged(tile, group)) shared.q[index % Q_BUFFERS][group].store<DIM_V>(arguments.out_map, at);
     __syncwarp();
   }
   await_stores_read();
@@ -162,16 +100,12 @@ DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
       if (STAGED && index >= 1) store_staged(arguments, shared, index - 1);
       return;
     }
-    if (!STAGED && index > 0 && elected()) {
-      ROLLED for (int row = 0; row < BLOCK_Q; row += GROUP_ROWS) prefetch_rows<DIM>(arguments.q, rows_below(tile.queries, row));
-    }
+    if (!STAGED && index > 0) prefetch_rows<BLOCK_Q, DIM>(arguments.q, tile.rows);
+    auto ring = QueryRing::at(index);
     ROLLED for (int group = 0; group < GROUPS; ++group) {
-      Barrier& full = shared.q_full[index % Q_BUFFERS][group];
-      if (!STAGED) shared.q_free[0][group].wait(index - 1);
-      if (elected()) {
-        full.arrive_expecting(Queries::BYTES<DIM>);
-        shared.q[index % Q_BUFFERS][group].load<DIM>(arguments.q, rows_below(tile.queries, group * GROUP_ROWS), full);
-      }
+      shared.q_pipe[group].await_free(ring);
+      Place at = tile.rows.below(group * GROUP_ROWS);
+      shared.q[ring.slot][group].load<DIM>(arguments.q, at, shared.q_pipe[group].full[ring.slot]);
     }
   }
 }
@@ -197,7 +131,6 @@ class Consumer {
         start_both(block < blocks - 2);
         finish_scores<1>(block);
         bool moved = softmax.weigh(scores, scale);
-        if (TUNE & 1) await_keys_dummy();
         finish_output();
         pack_all(weights, scores);
         if (moved) rescale_output();
@@ -209,7 +142,6 @@ class Consumer {
         start_both(has_output);
         finish_scores<1>(blocks - 1);
         softmax.begin(scores, scale);
-        if (TUNE & 2) await_keys_dummy();
         finish_output();
         pack_all(weights, scores);
       } else {
@@ -238,20 +170,19 @@ class Consumer {
     blocks = uniform(tile.blocks);
     if (!blocks) return false;
     full = {uniform(tile.full.first), uniform(tile.full.count)};
-    shared.q_full[index % Q_BUFFERS][group].wait(index / Q_BUFFERS);
+    shared.q_pipe[group].await_full(QueryRing::at(index));
     return true;
   }
 
   // Named barrier 0 is __syncthreads.
-  DEVICE void await_turn() { if (TURNS) named_sync(1 + group, 2 * WARPGROUP); }
-  DEVICE void pass_turn() { if (TURNS) named_arrive(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }
-  DEVICE void await_keys() { shared.k_full[k_ring.slot].wait(k_ring.phase); }
+  DEVICE void await_turn() { named_sync(1 + group, 2 * WARPGROUP); }
+  DEVICE void pass_turn() { named_arrive(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }
+  DEVICE void await_keys() { shared.k_pipe.await_full(k_ring); }
 
-  DEVICE void await_keys_dummy() { shared.v_full[v_ring.slot].wait(v_ring.phase); }
   DEVICE void start_scores() { start_dot_rows<DIM>(scores, shared.q[index % Q_BUFFERS][group], shared.k[k_ring.slot]); }
 
   DEVICE void start_output(bool add) {
-    shared.v_full[v_ring.slot].wait(v_ring.phase);
+    shared.v_pipe.await_full(v_ring);
     start_product(output, weights, shared.v[v_ring.slot], add);
   }
 
@@ -266,16 +197,16 @@ class Consumer {
 
   template <int PENDING> DEVICE void finish_scores(int block) {
     mma_wait<PENDING>(scores);
-    shared.k_free[k_ring.slot].arrive();
+    shared.k_pipe.release(k_ring);
     k_ring.advance();
-    if (!STAGED) shared.q_free[0][group].arrive(block == 0);
+    if (!STAGED) shared.q_pipe[group].release(QueryRing::at(index), block == 0);
     arguments.scale.prescale(scores);
     if (!full.has(block)) hide(scores, shared.board[index].band, group * GROUP_ROWS, block * BLOCK_K, -INFINITY);
   }
 
   DEVICE void finish_output() {
     mma_wait<0>(output);
-    shared.v_free[v_ring.slot].arrive();
+    shared.v_pipe.release(v_ring);
     v_ring.advance();
   }
 
@@ -284,12 +215,11 @@ class Consumer {
   }
 
   DEVICE void write_statistics(const Tile& tile, int row, float top, float sum, bool blind) const {
-    const Batch& batch = arguments.batch;
-    i64 at = i64(tile.queries.batch * batch.heads + tile.queries.head) * batch.seq_q + tile.queries.row + row;
+    i64 at = arguments.batch.query_index(tile.rows.below(row));
     Reference reference(top, arguments.scale.softmax);
     float rest = reference.offset + __log2f(sum);
     float lse = fmaf(reference.base, PRESCALE ? 1 : arguments.scale.given, rest * LN_2);
-    bool writes = (lane_index() % 4 < 2) & (row < tile.rows);
+    bool writes = (lane_index() % 4 < 2) & (row < tile.rows_to_write);
     store_if(writes, arguments.lse + at, blind ? -INFINITY : lse);
     store_if(writes && arguments.stats, &arguments.stats[at].x, blind ? 0 : reference.base);
     store_if(writes && arguments.stats, &arguments.stats[at].y, blind ? INFINITY : rest);
@@ -302,7 +232,7 @@ class Consumer {
     UNROLL for (int half = 0; half < 2; ++half) {
       int row = group * GROUP_ROWS + fragment_row(half);
       sum[half] = quad_sum(totals.sum[half]);
-      blind[half] = (sum[half] == 0) | (row >= tile.band.rows);
+      blind[half] = (sum[half] == 0) | (row >= tile.band.end_row);
       inverse[half] = blind[half] ? 0 : __fdividef(1, sum[half]);
     }
     if (arguments.lse) {
@@ -311,14 +241,12 @@ class Consumer {
       write_statistics(tile, group * GROUP_ROWS + fragment_row(second), second ? totals.top[1] : totals.top[0],
                        second ? sum[1] : sum[0], second ? blind[1] : blind[0]);
     }
-    if (__any_sync(ALL_LANES, blind[0] || blind[1])) {
-      UNROLL for (int i = 0; i < DIM_V / 2; ++i) output[i] = blind[half_of(i)] ? 0 : output[i];
-    }
+    zero_rows_if(output, blind);
     auto pair = [&](int i) { return pack(output[2 * i] * inverse[i % 2], output[2 * i + 1] * inverse[i % 2]); };
     int first = group * GROUP_ROWS;
     if (PACKED ? uniform(is_staged(tile, group)) : STAGED) shared.q[finished % Q_BUFFERS][group].write<DIM_V>(pair);
-    else arguments.out.write<DIM_V>(pair, rows_below(tile.queries, first), tile.rows - first);
-    if (STAGED) shared.q_free[finished % Q_BUFFERS][group].arrive();
+    else arguments.out.write<DIM_V>(pair, tile.rows.below(first), tile.rows_to_write - first);
+    if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
   }
 };
 
@@ -336,12 +264,7 @@ KERNEL(const __grid_constant__ Arguments arguments) {
   __syncthreads();
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) {
-      // Every other access to global memory follows from a posted tile.
-      await_previous_kernel();
-      Tickets<BLOCK_Q, false> tickets(arguments.batch, arguments.schedule, arguments.batch.heads, true);
-      shared.board.fill(tickets, [&](Tile& tile, Job job) { plan(tile, arguments.batch, job); });
-    }
+    if (warp == 0) plan_tiles(arguments, shared);
     if (warp == 1) stream_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);

@@ -3,11 +3,13 @@
 #pragma once
 #include "matrix.cuh"
 
-// Row r < rows of a tile sees its columns max(start, r + lower) <= c < min(end, r + upper).
+// Within a rectangle of rows and columns, row r sees the columns r + lower <= c < r + upper.
 struct Band {
   int lower, upper;
-  int start, end;
-  int rows;
+  int first_row, end_row;
+  int first_column, end_column;
+
+  DEVICE bool has_row(int row) const { return (first_row <= row) & (row < end_row); }
 };
 
 // The blocks of a tile that need no mask.
@@ -16,10 +18,10 @@ struct FullBlocks {
   DEVICE bool has(int block) const { return u32(block - first) < u32(count); }
 };
 
-// Those in which the first `rows` rows see every column.
-template <int WIDTH> DEVICE FullBlocks full_blocks(const Band& band, int rows) {
-  int first = ceil_div(max(band.start, band.lower + rows - 1), WIDTH);
-  return {first, max(min(band.end, band.upper) / WIDTH - first, 0)};
+// Those in which all rows of the band see every column.
+template <int WIDTH> DEVICE FullBlocks full_blocks(const Band& band) {
+  int first = ceil_div(max(band.first_column, band.end_row - 1 + band.lower), WIDTH);
+  return {first, max(min(band.end_column, band.first_row + band.upper) / WIDTH - first, 0)};
 }
 
 // How many of this thread's columns lie before a column. Not clamped.
@@ -32,8 +34,8 @@ DEVICE int own_columns_before(int column) {
 template <int N> DEVICE void hide(float (&scores)[N], const Band band, int first_row, int first_column, float hidden) {
   UNROLL for (int half = 0; half < 2; ++half) {
     int row = first_row + fragment_row(half);
-    int from = own_columns_before(max(band.start, row + band.lower) - first_column);
-    int to = own_columns_before(min(band.end, row + band.upper) - first_column) * (row < band.rows);
+    int from = own_columns_before(max(band.first_column, row + band.lower) - first_column);
+    int to = own_columns_before(min(band.end_column, row + band.upper) - first_column) * band.has_row(row);
     UNROLL for (int word = 0; word < N / 2; word += 32) {
       u32 visible = low_bits(to - word) & ~low_bits(from - word);
       UNROLL for (int c = word; c < min(word + 32, N / 2); ++c) {

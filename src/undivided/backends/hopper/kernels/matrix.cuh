@@ -36,18 +36,23 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     return (column / LINE * PANEL_BYTES + row * LINE_BYTES + column % LINE * 2) >> 4;
   }
 
-  // The copies are issued by one thread, and move the first WIDTH columns.
-  template <int WIDTH = COLUMNS> static constexpr int BYTES = ceil_div(WIDTH, LINE) * PANEL_BYTES;
+  // By a warp: starts to load the first WIDTH columns, and arrives at the barrier once.
   template <int WIDTH = COLUMNS> DEVICE void load(const TensorMap& map, Place at, Barrier& landed) {
+    if (!elected()) return;
+    landed.arrive_expecting(ceil_div(WIDTH, LINE) * PANEL_BYTES);
     UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, i * LINE, at, landed);
   }
-  template <int WIDTH = COLUMNS> DEVICE void store(const TensorMap& map, Place at) const {
+
+  // By a warp.
+  template <int WIDTH> DEVICE void store(const TensorMap& map, Place at) const {
+    if (!elected()) return;
     UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) store_box(map, i * LINE, at, panel(i));
+    commit_stores();
   }
 
-  // By one warp. TMA clips at the end of a tensor, not of a sequence, and 0 * NaN would be NaN.
-  DEVICE void zero_rows_from(int row) {
-    ROLLED for (int offset = row * LINE_BYTES + lane_index() * 16; offset < PANEL_BYTES; offset += WARP * 16) {
+  // By a warp.
+  DEVICE void zero_rows(int first, int end) {
+    ROLLED for (int offset = first * LINE_BYTES + lane_index() * 16; offset < end * LINE_BYTES; offset += WARP * 16) {
       UNROLL for (int i = 0; i < PANELS; ++i) store_zeros(panel(i) + offset);
     }
     fence_shared_for_async();
@@ -67,8 +72,12 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
   }
 };
 
-template <int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map, Place at) {
-  UNROLL for (int column = 0; column < COLUMNS; column += LINE) prefetch_box(map, column, at);
+// Into L2, by a warp, through a map whose boxes have 64 rows.
+template <int ROWS, int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map, Place at) {
+  if (!elected()) return;
+  ROLLED for (int row = 0; row < ROWS; row += GROUP_ROWS) {
+    UNROLL for (int column = 0; column < COLUMNS; column += LINE) prefetch_box(map, column, at.below(row));
+  }
 }
 
 // Starts result = a b^T over the first DEPTH columns of both, for the 64 rows of a.
@@ -77,6 +86,17 @@ template <int DEPTH, int N, class A, class B> DEVICE void start_dot_rows(float (
   u32 right = b.descriptor();
   mma_begin();
   UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) mma<0, 0>(result, left + A::step(0, k), right + B::step(0, k), k > 0);
+  mma_commit();
+}
+
+// Starts result = a^T b, for 64 columns of each. The rows of b are those of several matrices in a row.
+template <int N, class A, class B, int PARTS>
+DEVICE void start_dot_columns(float (&result)[N], const A& a, int a_column, const B (&b)[PARTS], int b_column) {
+  u32 left = a.descriptor() + a_column / LINE * A::step(0, LINE);
+  u32 right = b[0].descriptor() + b_column / LINE * B::step(0, LINE);
+  mma_begin();
+  UNROLL for (int k = 0; k < PARTS * GROUP_ROWS; k += MMA_DEPTH)
+    mma<1, 1>(result, left + A::step(k, 0), right + k / GROUP_ROWS * (sizeof(B) >> 4) + B::step(k % GROUP_ROWS, 0), k > 0);
   mma_commit();
 }
 
@@ -90,6 +110,13 @@ template <int N, int M, class B> DEVICE void start_product(float (&result)[N], c
 
 template <int N> DEVICE void pack_all(u32 (&pairs)[N], const float (&values)[2 * N]) {
   UNROLL for (int i = 0; i < N; ++i) pairs[i] = pack(values[2 * i], values[2 * i + 1]);
+  pin(pairs);
+}
+
+// Whatever they hold, NaN too. It is rare, and costs only a vote otherwise.
+template <int N> DEVICE void zero_rows_if(float (&values)[N], const bool (&chosen)[2]) {
+  if (!__any_sync(ALL_LANES, chosen[0] | chosen[1])) return;
+  UNROLL for (int i = 0; i < N; ++i) values[i] = chosen[half_of(i)] ? 0 : values[i];
 }
 
 // Among four neighbouring lanes, item i of lane j becomes item j of lane i.
@@ -120,7 +147,7 @@ struct Rows {
     constexpr int N = WIDTH / 4;
     int column = lane_index() % 4 * 8;
     UNROLL for (int half = 0; half < 2; ++half) {
-      Element* target = at({place.row + fragment_row(half), place.head, place.batch}) + column;
+      Element* target = at(place.below(fragment_row(half))) + column;
       int width = fragment_row(half) < rows ? int(dim) - column : 0;
       UNROLL for (int i = 0; i < N; i += 8) {
         u32 items[4];

@@ -61,6 +61,14 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+DEVICE float dot_pairs(u32 a, u32 b) {
+  float sum;
+  asm("{ .reg .b16 a<2>, b<2>; .reg .f32 x, y; mov.b32 {a0, a1}, %1; mov.b32 {b0, b1}, %2;"
+      "  cvt.f32." DTYPE " x, a0; cvt.f32." DTYPE " y, b0; mul.f32 %0, x, y;"
+      "  cvt.f32." DTYPE " x, a1; cvt.f32." DTYPE " y, b1; fma.rn.f32 %0, x, y, %0; }" : "=f"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 // The lowest `count` bits. Any count is valid.
 DEVICE u32 low_bits(int count) {
   u32 bits;
@@ -87,6 +95,10 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_zeros(u32 address) { asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory"); }
+
+DEVICE void store_pair(u32 address, float x, float y) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
+}
 
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(u32 address, const u32* r) {
@@ -140,6 +152,7 @@ template <int SLOTS> struct Ring {
   u32 slot = 0;
   u32 phase = 0;
 
+  static DEVICE Ring at(u32 count) { return {count % SLOTS, count / SLOTS}; }
   DEVICE void advance() {
     if (++slot < SLOTS) return;
     slot = 0;
@@ -151,7 +164,11 @@ template <int SLOTS> struct Ring {
 
 // Describes a (batch, seq, heads, dim) tensor. Loads beyond its ends give zeros, and stores there are dropped.
 struct alignas(64) TensorMap { u64 opaque[16]; };
-struct Place { int row, head, batch; };
+
+struct Place {
+  int row, head, batch;
+  DEVICE Place below(int rows) const { return {row + rows, head, batch}; }
+};
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -169,10 +186,15 @@ DEVICE void store_box(const TensorMap& map, int column, Place at, u32 source) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                ::"l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source) : "memory");
 }
-// Returns when this thread's stores have read their shared memory.
-DEVICE void await_stores_read() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+// By a whole warp. Adds floats, if `bytes` is positive.
+DEVICE void add_to_global(float* target, u32 source, int bytes) {
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.gt.and.s32 p, %2, 0, p;"
+               "  @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; }"
+               ::"l"(target), "r"(source), "r"(bytes) : "memory");
 }
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Returns when this thread's committed stores have read their shared memory.
+DEVICE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // ---- Tensor cores
 
@@ -182,6 +204,10 @@ DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "
 // Keeps the compiler from moving uses of an accumulator across this point.
 template <int N> DEVICE void pin(float (&accumulator)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
+}
+
+template <int N> DEVICE void pin(u32 (&operand)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(operand[i]));
 }
 
 // Waits until at most PENDING groups are in flight. The accumulators given are then complete.

@@ -1,8 +1,9 @@
 // Hands tiles to the CTAs of a persistent kernel: a planner warp draws a ticket, turns it into a sequence, a head
 // and a tile, and posts that to the CTA's other warps.
 //
-// Tickets run through sections of heads whose streamed operands fit in L2 together, and within a section from the
-// dearest tiles to the cheapest, so that the CTAs finish at about the same time.
+// Tickets run through sections of heads, and within a section from the dearest tiles to the cheapest. A section is
+// the heads that stream the same rows, which keeps those in L2 and mixes cheap, memory-bound tiles with dear ones.
+// The last section is as wide as L2 allows, so that it ends in many cheap tiles and the CTAs finish together.
 #pragma once
 #include "sequences.cuh"
 
@@ -11,9 +12,9 @@ __device__ int stream_counters[STREAM_SLOTS];
 
 // Packed in launch.py.
 struct Schedule {
-  int* counter;      // a zero, or null for stream_counters[stream_slot]
+  int* counter;           // a zero, or null for stream_counters[stream_slot]
   int stream_slot;
-  int section_rows;  // a section has about so many streamed rows, over all its heads
+  int last_section_rows;  // about so many are streamed, over all its heads
 };
 
 // Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
@@ -22,13 +23,12 @@ struct Job { int sequence, head, rank, tiles; };
 // Tiles have ROWS queries, or with BY_KEYS so many keys. All lanes of one warp call `next` together.
 template <int ROWS, bool BY_KEYS> class Tickets {
  public:
-  // With `head_start`, a CTA's first ticket is its index, which spares a trip to memory. Without, whoever holds a
-  // ticket knows that all earlier ones are held by running CTAs, and may wait for them.
-  DEVICE Tickets(const Batch& batch, const Schedule& schedule, int heads, bool head_start)
-      : batch(batch), schedule(schedule), heads(heads), head_start(head_start) {}
+  DEVICE Tickets(const Batch& batch, const Schedule& schedule, int heads)
+      : batch(batch), schedule(schedule), heads(heads) {}
 
+  // A CTA's first ticket is its index, which spares a trip to memory.
   DEVICE Job next(bool is_first) {
-    int ticket = head_start && is_first ? blockIdx.x : draw();
+    int ticket = is_first ? blockIdx.x : draw();
     Job job = PACKED ? find_packed(ticket) : find_dense(ticket);
     // Each CTA draws exactly one ticket beyond the last tile.
     if (job.rank < 0 && ticket == passed + gridDim.x - 1 && elected()) *counter() = 0;
@@ -43,7 +43,6 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   const Batch& batch;
   const Schedule& schedule;
   const int heads;
-  const bool head_start;
   int passed = 0;  // tickets that belong to sequences before `cursor`; in the end, all of them
   int cursor = -1;
   int pass = 0;
@@ -53,16 +52,19 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   DEVICE int draw() const {
     int drawn = 0;
     if (lane_index() == 0) drawn = atomicAdd(counter(), 1);
-    return uniform(drawn) + (head_start ? gridDim.x : 0);
+    return uniform(drawn) + gridDim.x;
   }
 
-  // Counts back from the last ticket, so that the one short section comes first and the last is full.
+  // Counts back from the last ticket.
   DEVICE Job place(u32 from_last, u32 all_heads, u32 tiles, u32 streamed_rows) const {
     u32 sharing = BY_KEYS ? 1 : batch.group;  // heads that stream the same rows
-    u32 width = min(max(schedule.section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
-    u32 later_heads = from_last / (width * tiles) * width;
+    u32 width = min(max(schedule.last_section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
+    u32 later_heads = 0;
+    if (from_last >= width * tiles) {
+      width = sharing;
+      later_heads = from_last / (width * tiles) * width;
+    }
     u32 in_section = from_last - later_heads * tiles;
-    width = min(width, all_heads - later_heads);
     return {0, int(all_heads - 1 - later_heads - in_section % width), int(in_section / width), int(tiles)};
   }
 
@@ -137,6 +139,7 @@ template <class Tile> struct Board {
 
   // The planner's loop. A tile with no blocks ends the CTA's work.
   template <class Source, class Plan> DEVICE void fill(Source tickets, Plan plan) {
+    await_previous_kernel();  // every access of the other warps to global memory follows from a post
     for (u32 index = 0;; ++index) {
       wanted.wait(index - 1);
       Job job = tickets.next(index == 0);

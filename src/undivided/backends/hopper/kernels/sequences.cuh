@@ -17,6 +17,9 @@ struct Batch {
   int seq_q, seq_k;  // rows of the tensors
   int heads;
   int group;         // query heads per KV head
+
+  // Into a (batch, heads, seq_q) array.
+  DEVICE i64 query_index(Place at) const { return i64(at.batch * heads + at.head) * seq_q + at.row; }
 };
 
 // The rows of a tensor that belong to a sequence, padding included.
