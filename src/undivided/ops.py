@@ -178,9 +178,9 @@ def _mapped(operator: Any, size: int, in_dims: Sequence[Any], args: Sequence[Any
         for t, dim in zip(tensors, in_dims, strict=False)
     ]
     problem = Problem.of(call.options, stacked[: len(TENSORS)])
-    if any(t is not None for t in (problem.bias, problem.mask, problem.sinks, problem.alibi_slopes, problem.seed)) or (
-        problem.packed
-    ):
+    masks = problem.mask, problem.mask_intervals, problem.mask_bits
+    unfoldable = *masks, problem.bias, problem.sinks, problem.alibi_slopes, problem.seed
+    if problem.packed or any(t is not None for t in unfoldable):
         results = [operator(*(None if t is None else t[i] for t in stacked), *call.flat()) for i in range(size)]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
     folded = [None if t is None else t.flatten(0, 1) for t in stacked]

@@ -43,6 +43,14 @@ class Problem(NamedTuple):
     # Unexpanded: each axis of (batch, heads, Sq, Sk) may be 1. With `batch_shape`, those axes replace the batch axis.
     bias: Tensor | None = None
     mask: Tensor | None = None
+    # A `Mask` comes as one or both of the next two, never with `mask`. They are contiguous and never change, and have
+    # one batch axis even with `batch_shape`. A key is visible if both agree.
+    # int32 (batch|1, heads|1, Sk, n, 2): key j is hidden from the rows start <= i < end of each of its n >= 1 pairs.
+    # Any values are valid.
+    mask_intervals: Tensor | None = None
+    # int64 (batch|1, heads|1, ceil(Sq / 64)|1, Sk|1): bit b of word [c, j], from the least significant, says that
+    # query 64 c + b sees key j. The bits past Sq are arbitrary.
+    mask_bits: Tensor | None = None
     sinks: Tensor | None = None  # (heads,)
     alibi_slopes: Tensor | None = None  # (1 or sequences, heads)
     q_lengths: Tensor | None = None  # per sequence

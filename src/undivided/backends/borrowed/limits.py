@@ -51,6 +51,8 @@ def option_refusals(problem: Problem) -> Iterator[str]:
         yield "takes no alibi_slopes"
     if problem.sinks is not None:
         yield "takes no sinks"
+    if problem.mask_intervals is not None or problem.mask_bits is not None:
+        yield "takes no Mask, which it would have to make dense"
 
 
 def gpu_refusals(problem: Problem, gpu: Gpu, capability: tuple[int, int]) -> Iterator[str]:
