@@ -10,7 +10,7 @@ settings.register_profile("repeatable", _UNTIMED, derandomize=True, max_examples
 settings.register_profile("explore", _UNTIMED, derandomize=False, max_examples=3000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "repeatable"))
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("checking", "targets")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
@@ -21,3 +21,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Many workers use one card, so none may keep the memory of its largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**31:
+        torch.cuda.empty_cache()
