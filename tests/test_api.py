@@ -34,7 +34,7 @@ def problem_of(q, k, v, **options):
 
 
 def test_public_names():
-    assert sorted(ud.__all__) == ["attention", "attention_varlen", "explain", "merge", "use_backends"]
+    assert sorted(ud.__all__) == ["attention", "attention_varlen", "explain", "masks", "merge", "use_backends"]
 
 
 def test_dense_and_packed_calls_share_their_options():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from undivided import arguments, dispatch, execution
+from undivided.masks import Mask
 
 
 def attention(
@@ -21,7 +22,7 @@ def attention(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -47,7 +48,7 @@ def attention(
         causal: True shows key j if j <= p. "top_left" does the same with p = i.
         window: (left, right) shows key j if p - left <= j <= p + right. None on a side is unbounded.
         q_offset: An integer or (batch,) integers, to set p = i + q_offset.
-        mask: Booleans that broadcast to (batch..., heads, Sq, Sk). True is visible.
+        mask: Booleans that broadcast to (batch..., heads, Sq, Sk), True where visible, or a `masks.Mask`.
         bias: Floats that broadcast likewise, added to the scores. It gets a gradient of its own shape.
         scale: By default 1 / sqrt(dim).
         softcap: Turns a score s into softcap * tanh(s / softcap).

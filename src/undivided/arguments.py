@@ -8,6 +8,7 @@ from torch import Tensor
 
 from undivided import checks
 from undivided.checks import FLOATS, INTEGERS, MAX_POSITION
+from undivided.masks.mask import Mask, attach
 from undivided.problem import Options, Problem
 
 # The options of every public call, which travel as one tuple in this order. A named tuple would add a microsecond.
@@ -26,7 +27,7 @@ def dense(
     kv_lengths: Tensor | None,
     kv_starts: Tensor | None,
     layout: str,
-    mask: Tensor | None,
+    mask: Tensor | Mask | None,
     bias: Tensor | None,
     shared: Shared,
 ) -> Problem:
@@ -52,11 +53,13 @@ def dense(
     for name, value in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts)):
         if value is not None:
             tensors[name] = _per_sequence(name, value, batch, q.device)
-    batch_shape: tuple[int, ...] = ()
-    if mask is not None or bias is not None:
-        per_score, batch_shape = _per_score(mask, bias, batch, q, k)
-        tensors.update(per_score)
-    return _problem(shared, q, k, v, batch, tensors, heads_first, batch_shape)
+    if mask is None and bias is None:
+        return _problem(shared, q, k, v, batch, tensors, heads_first, ())
+    if mask is not None and not isinstance(mask, (Tensor, Mask)):
+        raise TypeError(f"mask must be a boolean tensor or a Mask from undivided.masks, got {type(mask).__name__}")
+    per_score, batch_shape = _per_score(None if isinstance(mask, Mask) else mask, bias, batch, q, k)
+    problem = _problem(shared, q, k, v, batch, {**tensors, **per_score}, heads_first, batch_shape)
+    return attach(mask, problem, batch) if isinstance(mask, Mask) else problem
 
 
 def packed(

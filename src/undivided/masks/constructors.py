@@ -1,0 +1,171 @@
+"""The built-in masks. Each copies what it needs of its arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from undivided import checks
+from undivided.checks import INTEGERS
+from undivided.masks import forms, words
+from undivided.masks.extent import Extent
+from undivided.masks.forms import Forms
+from undivided.masks.mask import Mask, Site, Stored, size
+
+_IDS = (*INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def intervals(starts: Tensor, ends: Tensor) -> Mask:
+    """Hides key j from the queries start <= i < end of each of its n intervals. It fits any number of queries.
+
+    Args:
+        starts: (batch or 1, heads or 1, Sk, n) integers of any size.
+        ends: The same, or a shape that broadcasts with it. An interval with start >= end is empty.
+    """
+    checks.tensor("starts", starts, INTEGERS)
+    checks.tensor("ends", ends, INTEGERS, starts.device)
+    sizes = list(zip(starts.shape[::-1], ends.shape[::-1], strict=False))
+    if max(starts.ndim, ends.ndim) < 4 or any(a != b and a != 1 and b != 1 for a, b in sizes):
+        raise ValueError(
+            "starts and ends must broadcast to one shape (batch or 1, heads or 1, Sk, n), "
+            f"got {tuple(starts.shape)} and {tuple(ends.shape)}"
+        )
+    pairs = forms.pairs(starts, ends)
+    if pairs.shape[-2] == 0:
+        raise ValueError(f"starts and ends must hold at least one interval for each key, got {tuple(pairs.shape[:-1])}")
+    return Stored(Extent(tuple(pairs.shape[:-3]), None, pairs.shape[-3], pairs.device), Forms(pairs, None))
+
+
+def documents(ids: Tensor) -> Mask:
+    """Each token sees its own run of equal ids, both ways. An id that comes back later starts a new document.
+
+    Args:
+        ids: (batch, seq) integers, or (seq,) for every batch row alike.
+    """
+    if checks.tensor("ids", ids, _IDS).ndim == 0:
+        raise ValueError("ids must have shape (batch, seq), got ()")
+    ids = torch.atleast_2d(ids).unsqueeze(-2)
+    run = (ids != ids.roll(1, -1)).cumsum(-1).contiguous()
+    first, stop = torch.searchsorted(run, run), torch.searchsorted(run, run, right=True)
+    seq = ids.shape[-1]
+    return Stored(Extent(tuple(ids.shape[:-1]), seq, seq, ids.device), Forms(forms.outside(first, stop), None))
+
+
+def prefix(lengths: Tensor) -> Mask:
+    """Shows key j if j < lengths[b] or j <= p, the query's position. Use it without `causal=True`.
+
+    Args:
+        lengths: (batch,) integers, or a scalar tensor for every batch row alike.
+    """
+    return _Prefix(torch.atleast_1d(checks.tensor("lengths", lengths, INTEGERS)).clone())
+
+
+def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
+    """Each token of a grid sees a box around itself, shifted inward at the borders. It fits any device.
+
+    Args:
+        shape: The grid, such as (height, width) or (frames, height, width). The tokens lie in row-major order.
+        kernel: The box's size on each axis, or one size for all. An even size reaches one further back than forward.
+    """
+    shape = [size("each size in shape", x, 1) for x in (shape if isinstance(shape, Sequence) else [shape])]
+    kernel = kernel if isinstance(kernel, Sequence) else [kernel] * len(shape)
+    kernel = [size("each size in kernel", x, 1) for x in kernel]
+    if not shape:
+        raise ValueError("shape must have at least one axis, got ()")
+    if len(kernel) != len(shape) or any(box > grid for box, grid in zip(kernel, shape, strict=True)):
+        raise ValueError(f"kernel must have the axes of shape, {tuple(shape)}, and be no larger, got {tuple(kernel)}")
+    return _Neighborhood(tuple(shape), tuple(kernel))
+
+
+def from_dense(tensor: Tensor) -> Mask:
+    """Keeps a boolean tensor that broadcasts to (batch, heads, Sq, Sk), True where visible, at one bit a pair."""
+    checks.tensor("tensor", tensor, (torch.bool,))
+    tensor = tensor[(None,) * max(4 - tensor.ndim, 0)]
+    seq_q, seq_k = [None if length == 1 else length for length in tensor.shape[-2:]]
+    distinct = tensor[tuple([slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride()])]
+    bits = words.from_booleans(lambda rows: distinct[..., rows, :], tuple(distinct.shape), tensor.device)
+    return Stored(Extent(tuple(tensor.shape[:-2]), seq_q, seq_k, tensor.device), Forms(None, bits))
+
+
+def from_function(
+    fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    seq_q: int,
+    seq_k: int,
+    *,
+    batch: int = 1,
+    heads: int = 1,
+    device: torch.device | str | int | None = None,
+) -> Mask:
+    """Evaluates a predicate now, a few rows at a time, and keeps one bit a pair.
+
+    Args:
+        fn: Takes int64 tensors b, h, i and j that broadcast together, and returns True where query i sees key j.
+        seq_q: The number of queries.
+        seq_k: The number of keys.
+        batch: The batch size, or 1 if `fn` is the same for every batch row.
+        heads: The number of query heads, or 1 if `fn` is the same for each.
+        device: Where `fn` runs and the mask lies. By default PyTorch's default device.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (b, h, i, j), got {type(fn).__name__}")
+    shape = size("batch", batch, 1), size("heads", heads, 1), size("seq_q", seq_q, 0), size("seq_k", seq_k, 0)
+    place = torch.empty(0, device=device).device
+
+    def visible(rows: slice) -> Tensor:
+        # New indices for each piece, in case `fn` changes them in place.
+        b, h, i, j = [torch.arange(length, device=place) for length in shape]
+        piece = shape[0], shape[1], rows.stop - rows.start, shape[3]
+        seen = fn(b[:, None, None, None], h[None, :, None, None], i[None, None, rows, None], j[None, None, None])
+        checks.tensor("the result of fn", seen, (torch.bool,), place)
+        if seen.ndim > 4 or any(a != 1 and a != b for a, b in zip(seen.shape[::-1], piece[::-1], strict=False)):
+            raise ValueError(f"the result of fn must broadcast to its arguments' {piece}, got {tuple(seen.shape)}")
+        return seen.expand(piece)
+
+    with torch.no_grad():
+        bits = words.from_booleans(visible, shape, place)
+    return Stored(Extent(shape[:2], shape[2], shape[3], place), Forms(None, bits))
+
+
+class _Prefix(Mask):
+    def __init__(self, lengths: Tensor) -> None:
+        super().__init__(Extent((*lengths.shape, 1), None, None, lengths.device), positional=True)
+        self._lengths = lengths
+
+    def _build(self, site: Site) -> Forms:
+        key = torch.arange(site.seq_k, device=site.device)
+        first_row = torch.where(key < self._lengths[..., None, None], 0, key - site.offset)
+        return Forms(forms.pairs(key.new_zeros(()), first_row[..., None]), None)
+
+    def _drawing_length(self) -> int:
+        return max([super()._drawing_length(), *(2 * self._lengths.flatten()[:1]).tolist()])
+
+
+class _Neighborhood(Mask):
+    def __init__(self, shape: tuple[int, ...], kernel: tuple[int, ...]) -> None:
+        super().__init__(Extent((1, 1), math.prod(shape), math.prod(shape), None))
+        self._shape, self._kernel = shape, kernel
+
+    def _build(self, site: Site) -> Forms:
+        if len(self._shape) == 1:
+            return Forms(forms.outside(*self._seen_from(0, site.device))[None, None], None)
+        # The box is a product, so each axis is packed by itself and nothing but the result has Sq * Sk of anything.
+        bits = self._axis_words(0, site)
+        for axis in range(1, len(self._shape)):
+            bits = (bits[:, :, None] & self._axis_words(axis, site)[:, None, :]).flatten(1)
+        return Forms(None, bits[None, None])
+
+    def _seen_from(self, axis: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each key coordinate of an axis, the query coordinates first <= x < stop whose box holds it."""
+        grid, box = self._shape[axis], self._kernel[axis]
+        key = torch.arange(grid, device=device)
+        stop = key + box // 2 + 1
+        return torch.where(key < box, 0, stop - box), torch.where(key >= grid - box, grid, stop)
+
+    def _axis_words(self, axis: int, site: Site) -> Tensor:
+        first, stop = self._seen_from(axis, site.device)
+        grid, stride = self._shape[axis], math.prod(self._shape[axis + 1 :])
+        query = torch.arange(site.seq_q, device=site.device)[:, None] // stride % grid
+        return words.from_booleans(
+            lambda rows: (first <= query[rows]) & (query[rows] < stop), (site.seq_q, grid), site.device
+        )

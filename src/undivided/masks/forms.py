@@ -1,0 +1,130 @@
+"""The two forms in which a Mask reaches a back end, and the operations on them. None of these reads a value."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from undivided.masks import words
+from undivided.masks.words import WORD
+
+BEYOND = 2**31 - 1  # past every row
+
+
+class Forms(NamedTuple):
+    """`Problem.mask_intervals` and `Problem.mask_bits`, but with any number of batch axes. At least one is given."""
+
+    intervals: Tensor | None
+    bits: Tensor | None
+
+
+def pairs(starts: Tensor, ends: Tensor) -> Tensor:
+    """Intervals in new memory, from integers of any size that broadcast together."""
+    bounds = [x.clamp(0, BEYOND).int() for x in (starts, ends)]
+    return torch.stack(torch.broadcast_tensors(*bounds), dim=-1)
+
+
+def outside(first: Tensor, stop: Tensor) -> Tensor:
+    """The intervals that show each key to the rows first <= i < stop alone."""
+    bounds = torch.zeros_like(first), first, stop, torch.full_like(stop, BEYOND)
+    return torch.stack(bounds, dim=-1).int().unflatten(-1, (2, 2))
+
+
+def both(a: Forms, b: Forms) -> Forms:
+    intervals = b.intervals if a.intervals is None else a.intervals
+    if a.intervals is not None and b.intervals is not None:
+        keys = torch.broadcast_shapes(a.intervals.shape[:-2], b.intervals.shape[:-2])
+        intervals = torch.cat([x.expand(*keys, -1, 2) for x in (a.intervals, b.intervals)], dim=-2)
+    bits = b.bits if a.bits is None else a.bits
+    if a.bits is not None and b.bits is not None:
+        bits = a.bits & b.bits
+    return Forms(intervals, bits)
+
+
+def either(a: Forms, b: Forms, seq_q: int) -> Forms:
+    """`seq_q` matters only where intervals meet bits."""
+    if a.bits is None and b.bits is None:
+        assert a.intervals is not None
+        assert b.intervals is not None
+        return Forms(_hidden_by_both(a.intervals, b.intervals), None)
+    if a.intervals is None and b.intervals is None:
+        assert a.bits is not None
+        assert b.bits is not None
+        return Forms(None, a.bits | b.bits)
+
+    intervals = [x for x in (a.intervals, b.intervals) if x is not None]
+    shapes = [(*x.shape[:-3], words.count(seq_q), x.shape[-3]) for x in intervals]
+    shape = torch.broadcast_shapes(*shapes, *[x.shape for x in (a.bits, b.bits) if x is not None])
+    work = 8 * sum([x.shape[-2] for x in intervals])
+    return Forms(
+        None, words.in_pieces(lambda part: _words(a, part) | _words(b, part), shape, intervals[0].device, work)
+    )
+
+
+def visible(forms: Forms, rows: Tensor, keys: Tensor | slice) -> Tensor:
+    """Booleans that broadcast to (batch..., heads, rows, keys), for a vector of rows."""
+    seen = torch.ones((), dtype=torch.bool, device=rows.device)
+    if forms.intervals is not None:
+        row = rows.int()[:, None]
+        for pair in forms.intervals[..., None, keys, :, :].unbind(-2):
+            seen = seen & ((row < pair[..., 0]) | (row >= pair[..., 1]))
+    if forms.bits is not None:
+        bits = forms.bits if forms.bits.shape[-1] == 1 else forms.bits[..., keys]
+        bits = bits if bits.shape[-2] == 1 else bits[..., rows // WORD, :]
+        seen = seen & (bits & (1 << rows % WORD)[:, None]).bool()
+    return seen
+
+
+def flatten_batch(forms: Forms, batch: tuple[int, ...]) -> Forms:
+    """With one batch axis, of size 1 or of the whole `batch`."""
+
+    def flatten(x: Tensor | None, inner: int) -> Tensor | None:
+        if x is None:
+            return None
+        shared = math.prod(x.shape[:-inner]) == 1
+        return (x if shared else x.expand(*batch, *x.shape[-inner:])).flatten(0, -inner - 1)
+
+    return Forms(flatten(forms.intervals, 4), flatten(forms.bits, 3))
+
+
+def for_keeping(forms: Forms) -> Forms:
+    """Contiguous, and fit to be saved for a backward pass even if made in inference mode."""
+
+    def keep(x: Tensor | None) -> Tensor | None:
+        if x is None:
+            return None
+        if torch.compiler.is_compiling() or not x.is_inference():
+            return x.contiguous()
+        with torch.inference_mode(False):
+            return x.clone(memory_format=torch.contiguous_format)
+
+    return Forms(keep(forms.intervals), keep(forms.bits))
+
+
+def _words(forms: Forms, part: slice) -> Tensor:
+    bits = forms.bits if forms.bits is None or forms.bits.shape[-2] == 1 else forms.bits[..., part, :]
+    if forms.intervals is None:
+        assert bits is not None
+        return bits
+    converted = words.from_intervals(forms.intervals, part)
+    return converted if bits is None else converted & bits
+
+
+def _hidden_by_both(a: Tensor, b: Tensor) -> Tensor:
+    starts = torch.maximum(a[..., :, None, 0], b[..., None, :, 0]).flatten(-2)
+    ends = torch.minimum(a[..., :, None, 1], b[..., None, :, 1]).flatten(-2)
+    # Unions of m and n intervals meet in at most m + n - 1 pieces, so a chain of `|` need not multiply them.
+    most = a.shape[-2] + b.shape[-2] - 1
+    return pairs(starts, ends) if starts.shape[-1] == most else _merged(starts, ends)[..., :most, :]
+
+
+def _merged(starts: Tensor, ends: Tensor) -> Tensor:
+    """The same rows as disjoint intervals in rising order, followed by empty ones."""
+    empty = starts >= ends
+    starts, order = starts.masked_fill(empty, BEYOND).sort(-1)
+    reach = ends.masked_fill(empty, BEYOND).gather(-1, order).cummax(-1).values
+    joined = starts[..., 1:] <= reach[..., :-1]
+    starts = torch.cat([starts[..., :1], starts[..., 1:].masked_fill(joined, BEYOND)], dim=-1)
+    ends = torch.cat([reach[..., :-1].masked_fill(joined, BEYOND), reach[..., -1:]], dim=-1)
+    return pairs(starts.sort(-1).values, ends.sort(-1).values)

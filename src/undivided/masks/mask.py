@@ -1,0 +1,201 @@
+"""The Mask value: how it combines, and how it becomes the tensors of a call."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from undivided import checks
+from undivided.masks import forms, pictures
+from undivided.masks.extent import Extent
+from undivided.masks.forms import Forms
+from undivided.problem import Problem
+
+_MOST_KEPT = 16  # decoding asks for a new size at every step
+
+
+class Site(NamedTuple):
+    """What a mask may need to know of a call."""
+
+    seq_q: int
+    seq_k: int
+    offset: int | Tensor  # p = i + offset; a tensor is (batch..., 1, 1)
+    device: torch.device
+
+
+class Mask:
+    """Says which keys each query sees. Made by the functions of `undivided.masks`, and never changed afterwards.
+
+    `a & b` shows a key where both do and `a | b` where either does. `print` draws the first batch row and head.
+    """
+
+    def __init__(self, extent: Extent, positional: bool = False) -> None:
+        self._extent = extent
+        self._positional = positional  # it depends on `Site.offset`
+        self._kept: dict[Hashable, Forms] = {}
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return _combine(self, other, union=False)
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return _combine(self, other, union=True)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Mask has no truth value; combine masks with & and |, not with `and` and `or`")
+
+    def to_dense(self, seq_q: int | None = None, seq_k: int | None = None) -> Tensor:
+        """Booleans of shape (batch..., heads, Sq, Sk), True where visible, for a call with p = i + Sk - Sq.
+
+        A length defaults to the one that the mask was built for, or else to the other length.
+        """
+        site = self._site(seq_q, seq_k)
+        visible = forms.visible(self._forms(site), torch.arange(site.seq_q, device=site.device), slice(None))
+        return visible.expand(*self._extent.outer, site.seq_q, site.seq_k).contiguous()
+
+    def __repr__(self) -> str:
+        return f"Mask for {self._extent.describe()}"
+
+    def __str__(self) -> str:
+        site = self._drawing_site()
+        return "\n".join([repr(self), *pictures.text(self._forms(site), site.seq_q, site.seq_k)])
+
+    def _repr_png_(self) -> bytes | None:
+        site = self._drawing_site()
+        return pictures.png(self._forms(site), site.seq_q, site.seq_k)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_kept": {}}
+
+    def _build(self, site: Site) -> Forms:
+        raise NotImplementedError("a Mask comes from one of the functions in undivided.masks")
+
+    def _forms(self, site: Site, batch: tuple[int, ...] | None = None) -> Forms:
+        """Flattens `batch`, if given. Back ends know their plans by the identity of these tensors, so they are kept."""
+        site = site if self._positional else Site(site.seq_q, site.seq_k, 0, site.device)
+        key = _key(site, batch)
+        if key is not None and (kept := self._kept.get(key)) is not None:
+            return kept
+        built = self._build(site)
+        built = forms.for_keeping(built if batch is None else forms.flatten_batch(built, batch))
+        if key is None:
+            return built
+        if len(self._kept) >= _MOST_KEPT:
+            self._kept.clear()
+        return self._kept.setdefault(key, built)
+
+    def _site(self, seq_q: int | None, seq_k: int | None) -> Site:
+        own = self._extent
+        seq_q = own.seq_q if seq_q is None else size("seq_q", seq_q, 0)
+        seq_k = own.seq_k if seq_k is None else size("seq_k", seq_k, 0)
+        seq_q, seq_k = seq_k if seq_q is None else seq_q, seq_q if seq_k is None else seq_k
+        if seq_q is None or seq_k is None:
+            raise ValueError("seq_q must be given for a mask that fits any length, got None")
+        device = torch.empty(0).device if own.device is None else own.device
+        own.check_call(own.outer, seq_q, seq_k, device)
+        return Site(seq_q, seq_k, seq_k - seq_q, device)
+
+    def _drawing_site(self) -> Site:
+        any_length = self._extent.seq_q is None and self._extent.seq_k is None
+        return self._site(self._drawing_length() if any_length else None, None)
+
+    def _drawing_length(self) -> int:
+        """One that shows the pattern, for a mask that fits any."""
+        return 16
+
+
+class Stored(Mask):
+    """A mask whose tensors are the same for every call."""
+
+    def __init__(self, extent: Extent, stored: Forms) -> None:
+        super().__init__(extent)
+        self._stored = forms.for_keeping(stored)
+
+    def _build(self, site: Site) -> Forms:
+        return self._stored
+
+    def _forms(self, site: Site, batch: tuple[int, ...] | None = None) -> Forms:
+        return self._stored if batch is None else super()._forms(site, batch)
+
+
+class _Combined(Mask):
+    """Two masks that cannot be combined until the call is known."""
+
+    def __init__(self, a: Mask, b: Mask, union: bool) -> None:
+        super().__init__(a._extent.join(b._extent), a._positional or b._positional)
+        self._a, self._b, self._union = a, b, union
+
+    def _build(self, site: Site) -> Forms:
+        a, b = self._a._forms(site), self._b._forms(site)
+        return forms.either(a, b, site.seq_q) if self._union else forms.both(a, b)
+
+    def _drawing_length(self) -> int:
+        return max(self._a._drawing_length(), self._b._drawing_length())
+
+
+def attach(mask: Mask, problem: Problem, batch: tuple[int, ...]) -> Problem:
+    """The problem with the mask's tensors. `batch` has the caller's batch axes."""
+    q = problem.q
+    seq_q, seq_k = q.shape[1], problem.k.shape[1]
+    mask._extent.check_call((*batch, q.shape[2]), seq_q, seq_k, q.device)
+    site = Site(seq_q, seq_k, _offset(problem, batch) if mask._positional else 0, q.device)
+    intervals, bits = mask._forms(site, None if len(batch) == 1 else batch)
+    return problem._replace(mask_intervals=intervals, mask_bits=bits)
+
+
+def size(name: str, value: object, least: int) -> int:
+    number = checks.integer(name, value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def _offset(problem: Problem, batch: tuple[int, ...]) -> int | Tensor:
+    if problem.options.q_offset is not None:
+        return problem.options.q_offset
+    offset: int | Tensor | None = problem.q_offsets
+    if offset is None:
+        seq_q, seq_k = problem.q.shape[1], problem.k.shape[1]
+        length_q = seq_q if problem.q_lengths is None else problem.q_lengths.clamp(0, seq_q)
+        length_k = seq_k if problem.kv_lengths is None else problem.kv_lengths.clamp(0, seq_k)
+        offset = length_k - length_q
+    return offset.view(*batch, 1, 1) if isinstance(offset, Tensor) else offset
+
+
+def _combine(a: Mask, b: object, union: bool) -> Mask:
+    if not isinstance(b, Mask):
+        hint = "; wrap a boolean tensor in masks.from_dense" if isinstance(b, Tensor) else ""
+        raise TypeError(f"a Mask combines with another Mask, got {type(b).__name__}{hint}")
+    combined = _Combined(a, b, union)
+    # What can be done now is not repeated in each compiled or captured call.
+    extent = combined._extent
+    if combined._positional or extent.device is None:
+        return combined
+    if extent.seq_q is not None:
+        return Stored(extent, combined._build(combined._site(None, None)))
+    if isinstance(a, Stored) and isinstance(b, Stored):
+        if not union:
+            return Stored(extent, forms.both(a._stored, b._stored))
+        if a._stored.bits is None and b._stored.bits is None:
+            return Stored(extent, forms.either(a._stored, b._stored, seq_q=0))
+    return combined
+
+
+def _key(site: Site, batch: tuple[int, ...] | None) -> Hashable:
+    """None where tensors made now must not serve a later call, nor those of an earlier call this one."""
+    if (
+        torch.compiler.is_compiling()
+        or isinstance(site.offset, Tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return None
+    if site.device.type != "cuda":
+        return site, batch
+    # A capture computes nothing yet, and its graph would outlive a kept tensor. Another stream could run ahead.
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return site, batch, torch._C._cuda_getCurrentRawStream(site.device.index)

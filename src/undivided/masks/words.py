@@ -1,0 +1,64 @@
+"""Makes words of bits: bit b of word [c, j] says that query 64 c + b sees key j."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+WORD = 64
+
+
+def count(rows: int) -> int:
+    return (rows + WORD - 1) // WORD
+
+
+def from_booleans(visible: Callable[[slice], Tensor], shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Packs booleans of `shape` = (..., Sq, Sk), asking `visible` for a few rows at a time."""
+    *outer, seq_q, seq_k = shape
+    if seq_q == 1:
+        return -visible(slice(0, 1)).long()  # all bits alike, so that the row broadcasts
+
+    def piece(words: slice) -> Tensor:
+        return _pack(visible(slice(words.start * WORD, min(words.stop * WORD, seq_q))))
+
+    return in_pieces(piece, (*outer, count(seq_q), seq_k), device, work_per_word=WORD)
+
+
+def from_intervals(intervals: Tensor, words: slice) -> Tensor:
+    """Some of the words that (..., Sk, n, 2) hidden intervals stand for."""
+    first_row = WORD * torch.arange(words.start, words.stop, device=intervals.device)[:, None, None, None]
+    bounds = (intervals.unsqueeze(-4) - first_row).clamp(min=0)
+    # A shift by the whole width of a word is undefined in compiled code.
+    from_here_on = torch.where(bounds < WORD, torch.full_like(bounds, -1) << (bounds % WORD), 0)
+    each = ~from_here_on[..., 0] | from_here_on[..., 1]
+    visible = each[..., 0]
+    for index in range(1, each.shape[-1]):
+        visible = visible & each[..., index]
+    return visible
+
+
+def in_pieces(
+    piece: Callable[[slice], Tensor], shape: tuple[int, ...], device: torch.device, work_per_word: int
+) -> Tensor:
+    """Words of `shape`, from ranges of its second last axis that keep the temporaries small."""
+    # On the CPU a piece should stay near the cache; elsewhere it should outweigh the launches that it costs.
+    budget = 2**21 if device.type == "cpu" else 2**25
+    work = math.prod([*shape[:-2], shape[-1], work_per_word])
+    if work * shape[-2] <= budget:
+        return piece(slice(0, shape[-2])).expand(shape)
+    result, step = torch.empty(shape, dtype=torch.int64, device=device), max(budget // work, 1)
+    for start in range(0, shape[-2], step):
+        words = slice(start, min(start + step, shape[-2]))
+        result[..., words, :] = piece(words)
+    return result
+
+
+def _pack(visible: Tensor) -> Tensor:
+    """Through bytes, since widening every boolean to a word would take eight times the memory."""
+    words = count(visible.shape[-2])
+    padded = F.pad(visible.to(torch.uint8), (0, 0, 0, words * WORD - visible.shape[-2]))
+    place = torch.arange(8, dtype=torch.uint8, device=visible.device)[:, None]
+    octets = (padded.unflatten(-2, (words, 8, 8)) << place).sum(-2, dtype=torch.uint8)
+    return (octets.long() << (8 * place.long())).sum(-2)
