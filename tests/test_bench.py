@@ -5,6 +5,7 @@ import math
 import sys
 import types
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import ModuleSpec
 
 import pytest
@@ -13,15 +14,18 @@ import torch.nn.functional as F
 
 import undivided as ud
 from undivided.cli import main
-from undivided.cli.bench import accuracy, clocks, contenders, report, terminal
+from undivided.cli.bench import accuracy, clocks, first_calls, ours, patterns, peers, report, terminal
 from undivided.cli.bench.cases import LAYOUTS, Case, draw
 from undivided.cli.bench.compare import compare
 from undivided.cli.bench.report import Results, Row
 from undivided.cli.bench.suites import SUITES
 
+FIRST_CALLS = (first_calls.new_length, first_calls.new_process)
 CPU = torch.device("cpu")
 TINY = Case(batch=3, seq=24, heads=4, kv_heads=2, dim=16, dim_v=16, causal=True, dtype="float32")
 PACKED = replace(TINY, batch=1, lengths=(5, 7, 5, 7))
+FULL = replace(TINY, causal=False)
+PAIR_BIAS = replace(FULL, batch=6, groups=2, bias="learned", mask="padding")
 
 
 @pytest.fixture(autouse=True)
@@ -34,26 +38,41 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def compile_modes(monkeypatch):
+    """FlexAttention is traced but no kernel is built, which would take a minute. Gives the modes asked for."""
+    modes, trace = [], partial(torch.compile, backend="eager")
+
+    def record(function, **options):
+        if "mode" in options:
+            modes.append(options.pop("mode"))
+        return trace(function, **options)
+
+    monkeypatch.setattr(torch, "compile", record)
+    with torch._functorch.config.patch(donated_buffer=True):  # restores it after the benchmark has cleared it
+        yield modes
+
+
 def shrink(case):
     lengths = tuple(length // 256 + 2 for length in case.lengths[:12])
     group = case.heads // case.kv_heads
-    return replace(case, batch=min(case.batch, 3), seq=sum(lengths) or 24, heads=2 * group, kv_heads=2, lengths=lengths)
+    batch = min(case.batch, 3 * case.groups)
+    return replace(case, batch=batch, seq=sum(lengths) or 24, heads=2 * group, kv_heads=2, lengths=lengths)
 
 
 def scaled(factor):
     """A contender that is off by this factor."""
 
     def prepare(case, inputs):
-        step = contenders.sdpa(case, inputs)
+        step = peers.sdpa(case, inputs)
         return replace(step, run=lambda: [result * factor for result in step.run()])
 
     return prepare
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SUITES)
-def test_every_suite_runs(name, device):
-    suite = replace(SUITES[name], device=device if SUITES[name].device == "cuda" else "cpu")
+def test_every_suite_runs(name):
+    suite = replace(SUITES[name], device="cpu")
     subject = next(iter(suite.contenders))
     for case in dict.fromkeys(shrink(case) for case in (suite.cases[0], suite.cases[-1])):
         row = suite.measure(case)
@@ -61,14 +80,34 @@ def test_every_suite_runs(name, device):
         assert {*row.figures, *row.refusals} == set(suite.contenders)
         assert all(math.isfinite(figure) for figure in row.figures.values())
         assert all(error < 1e-2 for error in row.errors.values())
+        assert bool(row.errors) == (suite.method not in FIRST_CALLS and not case.dropout)
         assert row.backend
 
 
 def test_work_counts_visible_pairs():
     case = Case(batch=2, seq=100, heads=4, kv_heads=1, dim=192, dim_v=128)
-    assert case.flops == 2 * 2 * 4 * 100 * 100 * 320
-    assert replace(case, causal=True, backward=True).flops == case.flops * 1.25
-    assert replace(case, lengths=(50, 50)).flops == case.flops / 2
+    assert case.flops(CPU) == 2 * 2 * 4 * 100 * 100 * 320
+    assert replace(case, causal=True, backward=True).flops(CPU) == case.flops(CPU) * 1.25
+    assert replace(case, lengths=(50, 50)).flops(CPU) == case.flops(CPU) / 2
+    assert replace(case, mask="triangle").flops(CPU) == pytest.approx(case.flops(CPU) * 5050 / 100**2)
+    assert replace(case, mask="padding").flops(CPU) == pytest.approx(case.flops(CPU) * (100 + 60) / 200)
+
+
+@pytest.mark.parametrize(
+    ("name", "query", "runs"),
+    [
+        ("prefix", 10, [(0, 2457)]),
+        ("prefix", 5000, [(0, 5001)]),
+        ("window", 5000, [(3976, 5001)]),
+        ("documents", 5000, [(3359, 5001)]),
+        ("shared-prompt", 5000, [(0, 2457), (3359, 5001)]),
+        ("global-window", 63, [(0, 8192)]),
+        ("global-window", 5000, [(0, 64), (4488, 5513)]),
+    ],
+)
+def test_what_a_query_sees_of_8192_keys(name, query, runs):
+    visible = patterns.predicate(name, 2, 8192, CPU)(0, 0, torch.tensor(query), torch.arange(8192))
+    assert visible.nonzero().flatten().tolist() == [key for run in runs for key in range(*run)]
 
 
 def test_layouts_change_the_strides_and_not_the_values():
@@ -82,12 +121,19 @@ def test_layouts_change_the_strides_and_not_the_values():
 @pytest.mark.parametrize(
     ("case", "contender"),
     [
-        (TINY, contenders.sdpa),
-        (replace(TINY, dim_v=8, causal=False), contenders.sdpa),
-        (replace(TINY, layout="bhsd"), contenders.ours),
-        (replace(TINY, layout="bsh2d"), contenders.ours_contiguous),
-        (PACKED, contenders.ours),
-        (PACKED, contenders.ours_dense),
+        (TINY, peers.sdpa),
+        (replace(TINY, dim_v=8, causal=False), peers.sdpa),
+        (replace(TINY, layout="bhsd"), ours.attention),
+        (replace(TINY, layout="bsh2d"), ours.contiguous),
+        (PACKED, ours.attention),
+        (PACKED, ours.dense),
+        (replace(FULL, mask="shared-prompt"), ours.attention),
+        (replace(FULL, mask="shared-prompt"), peers.sdpa),
+        (replace(FULL, bias="fixed"), peers.sdpa),
+        (replace(FULL, bias="learned"), ours.attention),
+        (PAIR_BIAS, ours.attention),
+        (PAIR_BIAS, peers.sdpa),
+        *((replace(TINY, option=option), ours.attention) for option in ("alibi", "softcap", "sinks")),
     ],
 )
 def test_contenders_agree_with_the_reference(case, contender, backward, monkeypatch):
@@ -97,9 +143,50 @@ def test_contenders_agree_with_the_reference(case, contender, backward, monkeypa
     assert accuracy.Reference(case, inputs).error(contender(case, inputs).results()) < 1e-5
 
 
+@pytest.mark.parametrize("case", [replace(FULL, mask="documents"), replace(FULL, bias="fixed"), PAIR_BIAS], ids=str)
+def test_flex_agrees_with_the_reference(case):
+    assert compare(case, {"flex": peers.flex}, CPU).errors["flex"] < 1e-5
+
+
+@pytest.mark.parametrize("option", ["alibi", "softcap", "sinks"])
+def test_an_ignored_option_is_wrong_except_in_the_plain_baseline(option):
+    row = compare(replace(TINY, seq=256, option=option), {"ignoring": peers.sdpa, "plain": ours.plain}, CPU)
+    assert row.inaccurate
+    assert row.errors["ignoring"] > 1e-2
+    assert row.errors["plain"] < 1e-5
+
+
+def test_a_wrong_bias_gradient_is_wrong():
+    case = replace(PAIR_BIAS, backward=True)
+    inputs = draw(case, CPU)
+    *others, d_bias = peers.sdpa(case, inputs).results()
+    assert accuracy.Reference(case, inputs).error([*others, d_bias * 1.5]) == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize("contender", [ours.attention, peers.sdpa])
+def test_dropout_is_on_where_it_is_timed(contender):
+    case = replace(TINY, option="dropout")
+    step = contender(case, draw(case, CPU))
+    assert not torch.equal(*step.results(), *step.results())
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("case", [PACKED, replace(FULL, mask="documents"), replace(FULL, mask="window")], ids=str)
+def test_flash_attention_2_gets_documents_and_windows_in_its_own_terms(case, backward, monkeypatch):
+    def operator(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **window):
+        if cu_q is None:
+            sides = window["window_size_left"], window["window_size_right"]
+            return [ud.attention(q, k, v, causal=causal, window=sides)]
+        assert max_q == max_k == cu_q.diff().max()
+        return [ud.attention_varlen(q, k, v, cu_q, cu_k, causal=causal)]
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", operator)
+    assert compare(replace(case, backward=backward), {"fa2": peers.fa2}, CPU).errors["fa2"] < 1e-5
+
+
 def test_the_forward_only_flash_attention_3_is_called_only_for_what_it_has(monkeypatch):
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal):
-        assert max_seqlen_q == max_seqlen_k == 7
+        assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
         return ud.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, causal=causal)
 
     module = types.ModuleType("fa3_fwd_interface")
@@ -108,11 +195,11 @@ def test_the_forward_only_flash_attention_3_is_called_only_for_what_it_has(monke
     )
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
-    monkeypatch.setattr(contenders, "_is_hopper", lambda device: True)
-    for case in (TINY, PACKED):
-        assert compare(case, {"fa3": contenders.fa3}, CPU).errors["fa3"] < 1e-5
-    for case in (replace(TINY, backward=True), replace(TINY, dtype="float16")):
-        assert "no backward and no float16" in compare(case, {"fa3": contenders.fa3}, CPU).refusals["fa3"]
+    monkeypatch.setattr(peers, "is_hopper", lambda device: True)
+    for case in (TINY, PACKED, replace(FULL, mask="documents")):
+        assert compare(case, {"fa3": peers.fa3}, CPU).errors["fa3"] < 1e-5
+    for case in (replace(TINY, backward=True), replace(TINY, dtype="float16"), replace(FULL, mask="window")):
+        assert "wheel has no" in compare(case, {"fa3": peers.fa3}, CPU).refusals["fa3"]
 
 
 @pytest.mark.parametrize(
@@ -135,11 +222,11 @@ def test_the_ratio_is_to_the_fastest_accurate_peer(factors, ratio, inaccurate, m
 
 def test_a_result_that_is_right_only_once_is_wrong():
     def decaying(case, inputs):
-        step = contenders.sdpa(case, inputs)
+        step = peers.sdpa(case, inputs)
         factors = iter([1])
         return replace(step, run=lambda: [step.run()[0] * next(factors, 0)])
 
-    assert compare(TINY, {"ours": decaying, "peer": contenders.sdpa}, CPU).inaccurate
+    assert compare(TINY, {"ours": decaying, "peer": peers.sdpa}, CPU).inaccurate
 
 
 def test_a_figure_is_the_median_of_rounds_in_changing_order():
@@ -152,6 +239,17 @@ def test_a_figure_is_the_median_of_rounds_in_changing_order():
 
     assert clocks.take_turns({"a": "a", "b": "b"}, clock, CPU) == {"a": 4, "b": 1}
     assert set(order[2::2]) == {"a", "b"}
+
+
+@pytest.mark.parametrize("name", ["special", "options/bias"])
+def test_long_names_and_many_peers_fit_a_line(name, capsys):
+    suite = SUITES[name]
+    figures, errors = dict.fromkeys(suite.contenders, 567.8), dict.fromkeys(suite.contenders, 2.3e-3)
+    rows = [Row(str(case), figures, errors, ratio=1.25) for case in suite.cases]
+    terminal.show(Results(name, suite.title, suite.unit, "a GPU", list(suite.contenders), rows))
+    lines = capsys.readouterr().out.splitlines()
+    for row in rows:
+        assert any(line.startswith(row.case) and line.count("568 (2.3e-3)") == len(figures) for line in lines)
 
 
 def test_the_widest_table_keeps_each_row_on_one_line(capsys):
@@ -192,6 +290,25 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
     assert "wrong" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("arguments", "columns", "modes"),
+    [
+        ("bias --peers flex", ["undivided", "flex"], [None]),
+        ("bias --peers flex,fa2 --tune-flex", ["undivided", "flex-tuned"], ["max-autotune-no-cudagraphs"]),
+        ("bias --peers none --tune-flex", ["undivided"], []),
+        ("options/scores --peers none", ["with option", "plain"], []),
+    ],
+)
+def test_reports_name_the_peers_that_ran(arguments, columns, modes, compile_modes, tmp_path, monkeypatch, capsys):
+    name, path = arguments.split()[0], tmp_path / "results.json"
+    monkeypatch.setitem(SUITES, name, replace(SUITES[name], cases=[shrink(SUITES[name].cases[0])], device="cpu"))
+    assert main(["bench", *arguments.split(), "--json", str(path)]) == 0
+    (results,) = report.load(path)
+    assert results.contenders == results.columns == columns
+    assert f"case {' '.join(columns)} ratio" in " ".join(capsys.readouterr().out.split())
+    assert compile_modes == modes
+
+
 def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
     path = tmp_path / "results.json"
     report.save([Results(name, "", "TFLOP/s", "", ["undivided"]) for name in SUITES], path)
@@ -210,6 +327,7 @@ def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
         ("--shape 0,8,2,16", "not four positive sizes"),
         ("--shape 1,1,2,16", "at least 2"),
         ("--shape 1,8,4/3,16", "4 heads are not a multiple of 3"),
+        ("--peers cudnn,fa4", "no peer 'fa4'; choose from cudnn"),
         ("--causal", "need --shape"),
         ("--plot chart.txt", "must end in one of .png"),
         ("--plot absent/chart.png", "cannot write"),

@@ -1,13 +1,14 @@
 """How far a result is from attention written out in float32.
 
-The reference is slow, so it covers a sample: the first and last batch entries, and the last KV head with all of its
-query heads.
+The reference is slow, so it covers a sample: the last KV head with all of its query heads, in the first and last batch
+entries, or in all of them if a bias's gradient sums over the batch.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from undivided.cli.bench.cases import Case, Inputs
@@ -17,38 +18,67 @@ MOST_SCORES = 2**26  # at a time, for each batch entry
 
 class Reference:
     def __init__(self, case: Case, inputs: Inputs) -> None:
-        self.case = case
-        q, k, v, d_out = inputs.map(lambda tensor: self._sample(tensor).float())
-        leaves = [tensor.requires_grad_(case.backward) for tensor in (q, k, v)]
+        self.case, self.inputs = case, inputs
+        learns_bias = inputs.bias is not None and inputs.bias.requires_grad
+        self.entries = slice(None, None, 1 if learns_bias else max(case.batch - 1, 1))
+        self.heads = slice(-(case.heads // case.kv_heads), None)
+        q, k, v = (self._sample(tensor).requires_grad_(case.backward) for tensor in inputs[:3])
+        d_out = self._sample(inputs.d_out)
+        self.bias = None if inputs.bias is None else self._sample_bias(inputs.bias).requires_grad_(learns_bias)
         out = torch.empty_like(d_out)
-        for head, (queries, keys) in itertools.product(range(q.shape[2]), _blocks(case)):
+        for head, (queries, keys) in itertools.product(range(-q.shape[2], 0), _blocks(case)):
             scores = (q[:, queries, head] * case.dim**-0.5) @ k[:, keys, 0].mT
-            if case.causal:
-                positions = torch.arange(case.seq, device=q.device)
-                scores.masked_fill_(positions[keys] > positions[queries, None], -torch.inf)
-            block = scores.softmax(-1) @ v[:, keys, 0]
+            block = self._weights(scores, head, queries, keys) @ v[:, keys, 0]
             out[:, queries, head] = block.detach()
             if case.backward:
                 block.backward(d_out[:, queries, head])  # at once, which frees this block's scores
+        leaves = [leaf for leaf in (q, k, v, self.bias) if leaf is not None]
         self.expected = [leaf.grad for leaf in leaves if leaf.grad is not None] or [out]
 
     def error(self, results: Sequence[Tensor]) -> float:
-        """The largest of the results' relative errors in the Frobenius norm. NaN counts as 1."""
+        """The largest of the results' relative errors in the Frobenius norm. NaN counts as 1.
+
+        A sink's gradient is left out: it is one sum that may cancel to nothing, so its relative error has no bound.
+        """
+        samples = [*map(self._sample, results[:3]), *map(self._sample_bias, results[3 : len(self.expected)])]
         errors = [
-            (self._sample(result).float() - expected).norm() / expected.norm()
-            for result, expected in zip(results, self.expected, strict=True)
+            (sample - expected).norm() / expected.norm()
+            for sample, expected in zip(samples, self.expected, strict=True)
         ]
         return torch.stack(errors).nan_to_num(1.0).max().item()
 
+    def _weights(self, scores: Tensor, head: int, queries: slice, keys: slice) -> Tensor:
+        """`head` counts from the end, so it indexes the sample and the whole alike."""
+        case, inputs = self.case, self.inputs
+        positions = torch.arange(case.seq, device=scores.device)
+        i, j = positions[queries, None], positions[keys]
+        if case.softcap:
+            scores = case.softcap * (scores / case.softcap).tanh()
+        if self.bias is not None:
+            group = torch.arange(case.batch, device=scores.device)[self.entries] // (case.batch // case.groups)
+            scores = scores + self.bias[group, head, queries, keys]
+        if inputs.slopes is not None:
+            scores = scores - inputs.slopes[head] * (i - j).abs()
+        if case.causal:
+            scores.masked_fill_(j > i, -torch.inf)
+        if inputs.mask is not None:
+            visible = inputs.mask.expand(case.batch, 1, case.seq, case.seq)[self.entries, 0, queries, keys]
+            scores = scores.where(visible, -torch.inf)
+        if inputs.sinks is not None:
+            return F.pad(scores, (0, 1), value=inputs.sinks[head].item()).softmax(-1)[..., :-1]
+        return scores.softmax(-1)
+
     def _sample(self, tensor: Tensor) -> Tensor:
-        first_and_last = max(self.case.batch - 1, 1)
         group = tensor.shape[2] // self.case.kv_heads
-        return tensor.detach()[::first_and_last, :, -group:]
+        return tensor.detach()[self.entries, :, -group:].float()
+
+    def _sample_bias(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()[:, self.heads].float()
 
 
 def _blocks(case: Case) -> Iterator[tuple[slice, slice]]:
     """Each sequence's queries, a few at a time, with all of its keys."""
     rows = max(MOST_SCORES // max(case.sequences), 1)
-    for start, end in itertools.pairwise(case.boundaries):
+    for start, end in itertools.pairwise(itertools.accumulate(case.sequences, initial=0)):
         for first in range(start, end, rows):
             yield slice(first, min(first + rows, end)), slice(start, end)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from undivided.cli.bench.contenders import Step
+from undivided.cli.bench.steps import Step
 
 Clock = Callable[[Step, int, torch.device], float]
 

@@ -12,7 +12,7 @@ import torch
 from undivided.cli.bench import report
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.report import Results
-from undivided.cli.bench.suites import SUITES, Suite
+from undivided.cli.bench.suites import PEERS, SUITES, Suite
 from undivided.cli.errors import UsageError, require
 
 GPU_DEFAULTS = ("short", "forward", "backward")
@@ -24,11 +24,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(SUITES)}; `packed` and `latency` give all their parts "
+        help=f"{', '.join(SUITES)}; the name before a slash gives all its parts "
         f"(default: {' '.join(GPU_DEFAULTS)} with a GPU, cpu without)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results, after every row")
     parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw a chart ({', '.join(PICTURES)})")
+    parser.add_argument(
+        "--peers", type=_peers, metavar="NAME,...", help=f"run only these of {', '.join(PEERS)}; `none` runs ours alone"
+    )
+    parser.add_argument("--tune-flex", action="store_true", help="autotune FlexAttention, for about 30 s a row")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--load", type=Path, metavar="FILE", help="show results saved by --json, and measure nothing")
     source.add_argument(
@@ -73,6 +77,14 @@ def _shape(text: str) -> Case:
     return case
 
 
+def _peers(text: str) -> list[str]:
+    names = text.split(",")
+    for name in names:
+        if name not in (*PEERS, "none"):
+            raise argparse.ArgumentTypeError(f"no peer {name!r}; choose from {', '.join(PEERS)}, none")
+    return names
+
+
 def _check(arguments: argparse.Namespace) -> None:
     require("rich", extra="bench")
     if arguments.plot:
@@ -83,6 +95,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--causal, --backward and --dtype need --shape")
     if arguments.load and arguments.json:
         raise UsageError("--json has nothing to save with --load")
+    if arguments.load and (arguments.peers or arguments.tune_flex):
+        raise UsageError("--peers and --tune-flex choose what is measured, and --load measures nothing")
     for path in filter(None, (arguments.json, arguments.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise UsageError(f"cannot write {path}: name a file in a folder that exists and is writable")
@@ -111,7 +125,8 @@ def _choose(arguments: argparse.Namespace) -> dict[str, Suite]:
             replace(case, causal=arguments.causal, backward=arguments.backward, dtype=dtype) for case in arguments.shape
         ]
         suites["shape"] = replace(model, title="Your shapes", cases=cases)
-    return suites or {name: SUITES[name] for name in (GPU_DEFAULTS if has_gpu else ["cpu"])}
+    suites = suites or {name: SUITES[name] for name in (GPU_DEFAULTS if has_gpu else ["cpu"])}
+    return {name: suite.against(arguments.peers or PEERS, arguments.tune_flex) for name, suite in suites.items()}
 
 
 def _measure(suites: dict[str, Suite], json_path: Path | None) -> list[Results]:

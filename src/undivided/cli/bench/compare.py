@@ -1,6 +1,7 @@
 """Check and time several contenders on one case."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 
@@ -8,9 +9,9 @@ import torch
 
 from undivided.cli.bench import clocks
 from undivided.cli.bench.accuracy import Reference
-from undivided.cli.bench.cases import Case, draw
-from undivided.cli.bench.contenders import Contender, UnavailableError
+from undivided.cli.bench.cases import Case, draw, without_option
 from undivided.cli.bench.report import Row
+from undivided.cli.bench.steps import Contender, Step, UnavailableError
 
 WRONG = 1e-2  # a peer with this error is not computing attention, and sets no mark
 TOLERANCE = 2  # times the error of the peer that does
@@ -23,17 +24,26 @@ def compare(
     """The row's figures are seconds per call."""
     row = Row(str(case))
     inputs = draw(case, device)
-    reference = Reference(case, inputs)
+
+    @functools.cache
+    def reference(plain: bool) -> Reference:
+        return Reference(*without_option(case, inputs)) if plain else Reference(case, inputs)
+
+    def check(name: str, step: Step) -> None:
+        results = step.results()
+        if not case.dropout:  # each kernel drops other weights, so there is nothing to compare with
+            row.errors[name] = max(row.errors.get(name, 0), reference(step.plain).error(results))
+
     steps = {}
     for name, prepare in contenders.items():
         with noting_refusal(row, name):
             step = prepare(case, inputs)
-            row.errors[name] = reference.error(step.results())
+            check(name, step)
             steps[name] = step
     row.figures = clocks.take_turns(steps, clock, device)
     # Once more, for a kernel that leaves state behind and is right only the first time.
     for name, step in steps.items():
-        row.errors[name] = max(row.errors[name], reference.error(step.results()))
+        check(name, step)
     _judge(row, subject=next(iter(contenders)))
     return row
 
@@ -54,9 +64,10 @@ def noting_refusal(row: Row, name: str) -> Iterator[None]:
 def _judge(row: Row, subject: str) -> None:
     if subject not in row.figures:
         return
-    peers = [name for name in row.figures if name != subject and row.errors[name] < WRONG]
+    errors = dict.fromkeys(row.figures, 0.0) | row.errors
+    peers = [name for name in row.figures if name != subject and errors[name] < WRONG]
     fastest = min(peers, key=row.figures.__getitem__, default=None)
-    allowed = WRONG if fastest is None else max(TOLERANCE * row.errors[fastest], NOISE)
-    row.inaccurate = row.errors[subject] > allowed
+    allowed = WRONG if fastest is None else max(TOLERANCE * errors[fastest], NOISE)
+    row.inaccurate = errors[subject] > allowed
     if fastest is not None and not row.inaccurate:
         row.ratio = row.figures[fastest] / row.figures[subject]

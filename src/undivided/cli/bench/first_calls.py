@@ -14,8 +14,8 @@ import torch
 from undivided.cli.bench import clocks
 from undivided.cli.bench.cases import Case, draw
 from undivided.cli.bench.compare import noting_refusal
-from undivided.cli.bench.contenders import Contender, UnavailableError
 from undivided.cli.bench.report import Row
+from undivided.cli.bench.steps import Contender, UnavailableError
 
 # The kernel is loaded by a length close enough to share it, and longer, so that the allocator has the memory at hand.
 WARM_UP_MARGIN = 64

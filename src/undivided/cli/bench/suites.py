@@ -1,23 +1,22 @@
 """The suites: which cases, against whom, measured how."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend
 
-from undivided.cli.bench import clocks, first_calls
-from undivided.cli.bench import contenders as run
+from undivided.cli.bench import clocks, first_calls, ours, peers
 from undivided.cli.bench.cases import LAYOUTS, Case
 from undivided.cli.bench.compare import compare
-from undivided.cli.bench.contenders import Contender
 from undivided.cli.bench.report import Row
+from undivided.cli.bench.steps import Contender
 
-UNITS: dict[str, Callable[[Case, float], float]] = {
-    "TFLOP/s": lambda case, seconds: case.flops / seconds / 1e12,
-    "GFLOP/s": lambda case, seconds: case.flops / seconds / 1e9,
+UNITS: dict[str, Callable[[float, float], float]] = {
+    "TFLOP/s": lambda flops, seconds: flops / seconds / 1e12,
+    "GFLOP/s": lambda flops, seconds: flops / seconds / 1e9,
     "milliseconds": lambda _, seconds: seconds * 1e3,
     "microseconds": lambda _, seconds: seconds * 1e6,
 }
@@ -35,10 +34,19 @@ class Suite:
     def measure(self, case: Case) -> Row:
         device = torch.device(self.device)
         row = self.method(case, self.contenders, device)
-        row.figures = {name: UNITS[self.unit](case, seconds) for name, seconds in row.figures.items()}
+        flops = case.flops(device)
+        row.figures = {name: UNITS[self.unit](flops, seconds) for name, seconds in row.figures.items()}
         if next(iter(self.contenders)) in row.figures:
-            row.backend = run.our_backend(case, device)
+            row.backend = ours.backend(case, device)
         return row
+
+    def against(self, wanted: Collection[str], tune_flex: bool) -> "Suite":
+        """With only these peers. Tuned FlexAttention gets a name of its own, so that every report says which ran."""
+        kept = {name: contender for name, contender in self.contenders.items() if name in wanted or name not in PEERS}
+        if tune_flex and "flex" in kept:
+            del kept["flex"]
+            kept["flex-tuned"] = partial(peers.flex, tuned=True)
+        return replace(self, contenders=kept)
 
 
 TOKENS = 16384  # in each batch of the grid
@@ -51,6 +59,14 @@ def _plain(batch: int, seq: int, heads: int, dim: int, causal: bool = False) -> 
 
 def _backward(cases: Sequence[Case]) -> list[Case]:
     return [replace(case, backward=True) for case in cases]
+
+
+def _both_passes(cases: Sequence[Case]) -> list[Case]:
+    return [*cases, *_backward(cases)]
+
+
+def _masked(*masks: str) -> list[Case]:
+    return _both_passes([replace(LONG, mask=mask) for mask in masks])
 
 
 def _packed(lengths: Sequence[int]) -> list[Case]:
@@ -96,60 +112,122 @@ SMALL = [
     for batch, seq in ((8, 256), (1, 1024))
     for causal in (False, True)
 ]
+LONG = _plain(2, 8192, 16, 128)
+BIASED = [replace(_plain(8, 2048, 16, dim), bias="fixed") for dim in (64, 128)]
+BIASED += [replace(case, bias=bias) for case in _backward(BIASED) for bias in ("fixed", "learned")]
+SCORE_OPTIONS = [
+    replace(LONG, causal=causal, option=option) for option in ("alibi", "softcap", "sinks") for causal in (False, True)
+]
+DROPPED = [
+    replace(_plain(4, 4096, WIDTH // dim, dim, causal), option="dropout")
+    for dim in (64, 128)
+    for causal in (False, True)
+]
+T5 = replace(_plain(32, 512, 12, 64), bias="learned")
+# Triangle attention in two proteins of 256 residues: each row of a protein's pairs is one batch entry.
+ALPHAFOLD = replace(_plain(2 * 256, 256, 4, 32), groups=2, bias="learned", mask="padding")
 
 PEERS: dict[str, Contender] = {
-    "undivided": run.ours,
-    "cudnn": partial(run.sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
-    "fa3": run.fa3,
-    "fa2": partial(run.sdpa, kernel=SDPBackend.FLASH_ATTENTION),
-    "efficient": partial(run.sdpa, kernel=SDPBackend.EFFICIENT_ATTENTION),
+    "cudnn": partial(peers.sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
+    "fa3": peers.fa3,
+    "fa2": peers.fa2,
+    "efficient": partial(peers.sdpa, kernel=SDPBackend.EFFICIENT_ATTENTION),
+    "flex": peers.flex,
+    "pytorch": peers.sdpa,
 }
+
+
+def _ours_and(*names: str) -> dict[str, Contender]:
+    return {"undivided": ours.attention} | {name: PEERS[name] for name in names}
+
+
+def _forms(forms: Mapping[str, ours.Form]) -> dict[str, Contender]:
+    return {name: partial(ours.attention, form=form) for name, form in forms.items()}
+
+
+DENSE = _ours_and("cudnn", "fa3", "fa2", "efficient")
+GENERAL = _ours_and("cudnn", "efficient", "flex")  # those that take any mask and any bias
 
 # Asking for "packed" gives every suite named "packed/...".
 SUITES = {
-    "short": Suite("Forward, short sequences", SHORT, PEERS),
-    "forward": Suite("Forward", GRID, PEERS),
-    "backward": Suite("Backward", _backward(GRID), PEERS),
+    "short": Suite("Forward, short sequences", SHORT, DENSE),
+    "forward": Suite("Forward", GRID, DENSE),
+    "backward": Suite("Backward", _backward(GRID), DENSE),
     "packed/peers": Suite(
         "Packed sequences of 64 to 8,192 tokens",
         _packed(_mixed_lengths()),
-        {"undivided": run.ours, "fa3": run.fa3, "fa2": run.fa2_varlen},
+        _ours_and("fa3", "fa2"),
     ),
     "packed/dense": Suite(
         "Packed sequences against dense batches of the same lengths",
-        FEW_LENGTHS + _backward(FEW_LENGTHS),
-        {"packed": run.ours, "dense": run.ours_dense},
+        _both_passes(FEW_LENGTHS),
+        {"packed": ours.attention, "dense": ours.dense},
     ),
+    "masks": Suite(
+        "Masks that have no kernel of their own", _masked("shared-prompt", "prefix", "global-window"), GENERAL
+    ),
+    "special": Suite(
+        "Our general masks against dedicated kernels",
+        _masked("documents", "window"),
+        _ours_and("cudnn", "fa3", "fa2", "efficient", "flex"),
+    ),
+    "bias": Suite("A dense bias", BIASED, GENERAL),
+    "mask-forms/intervals": Suite(
+        "Causal as intervals against causal=True",
+        _masked("triangle"),
+        _forms({"intervals": ours.causal_intervals, "causal": ours.causal_flag}),
+    ),
+    "mask-forms/dense": Suite(
+        "Causal as a prepared dense mask against causal=True",
+        _masked("triangle"),
+        _forms({"prepared": ours.prepared, "causal": ours.causal_flag}),
+    ),
+    "mask-forms/padding": Suite(
+        "A key-padding tensor against kv_lengths",
+        _masked("padding"),
+        _forms({"tensor": ours.raw, "kv_lengths": ours.key_lengths}),
+    ),
+    "mask-forms/planning": Suite(
+        "A boolean tensor, planned in each call, against the prepared mask",
+        [replace(_plain(1, 8192, 1, 128), mask="triangle"), replace(LONG, mask="triangle")],
+        _forms({"tensor": ours.raw, "prepared": ours.prepared}),
+        "microseconds",
+    ),
+    "options/scores": Suite(
+        "ALiBi, softcap and sinks against plain attention",
+        _both_passes(SCORE_OPTIONS),
+        {"with option": ours.attention, "plain": ours.plain},
+    ),
+    "options/dropout": Suite("Dropout, with unchecked results", _both_passes(DROPPED), _ours_and("cudnn", "fa2")),
+    "options/bias": Suite("The learned biases of T5 and AlphaFold", _both_passes([T5, ALPHAFOLD]), GENERAL),
     "layouts": Suite(
-        "Other layouts against contiguous bshd", STRIDED, {"strided": run.ours, "contiguous": run.ours_contiguous}
+        "Other layouts against contiguous bshd", STRIDED, {"strided": ours.attention, "contiguous": ours.contiguous}
     ),
     "deterministic": Suite(
         "Deterministic against ordinary backward",
         _backward(GRID),
-        {"deterministic": partial(run.ours, deterministic=True), "ordinary": run.ours},
+        {"deterministic": partial(ours.attention, deterministic=True), "ordinary": ours.attention},
     ),
     "latency/host": Suite(
         "Host time of a repeated call",
         [_plain(1, 128, 8, 64), _plain(2, 1024, 16, 128, causal=True)],
-        PEERS,
+        DENSE,
         "microseconds",
         partial(compare, clock=clocks.host_seconds),
     ),
     "latency/length": Suite(
         "Extra host time of the first call of a new length",
         [_plain(2, seq, 16, 128, causal=True) for seq in (777, 3000, 12345)],
-        PEERS,
+        DENSE,
         "microseconds",
         first_calls.new_length,
     ),
     "latency/kernel": Suite(
         "First call in a new process",
         [_plain(2, 1024, 16, 128, causal=True)],
-        {"empty cache": run.ours, "disk cache": run.ours},
+        {"empty cache": ours.attention, "disk cache": ours.attention},
         "milliseconds",
         first_calls.new_process,
     ),
-    "cpu": Suite(
-        "On the CPU", SMALL + _backward(SMALL), {"undivided": run.ours, "pytorch": run.sdpa}, "GFLOP/s", device="cpu"
-    ),
+    "cpu": Suite("On the CPU", _both_passes(SMALL), _ours_and("pytorch"), "GFLOP/s", device="cpu"),
 }

@@ -12,7 +12,7 @@ from rich.table import Table
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.report import Results, Row
 
-WIDTH = 120
+WIDTH = 128
 LONGEST_REFUSAL = 3 * WIDTH  # a compiler's log belongs in the JSON
 
 

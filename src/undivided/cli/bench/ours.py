@@ -1,0 +1,105 @@
+"""Undivided as a contender, in each of the ways that a suite calls it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import undivided as ud
+from undivided.cli.bench.cases import Case, Inputs, draw, without_option
+from undivided.cli.bench.steps import Step, is_hopper, packing, step_of, views
+
+# A way to tell Undivided about a case's mask, given as a boolean tensor: the keywords for the call.
+Form = Callable[[Tensor], dict[str, Any]]
+
+
+def prepared(mask: Tensor) -> dict[str, Any]:
+    return {"mask": ud.masks.from_dense(mask)}
+
+
+def raw(mask: Tensor) -> dict[str, Any]:
+    return {"mask": mask}
+
+
+def causal_flag(_: Tensor) -> dict[str, Any]:
+    return {"causal": True}
+
+
+def causal_intervals(mask: Tensor) -> dict[str, Any]:
+    keys = torch.arange(mask.shape[-1], dtype=torch.int32, device=mask.device).view(1, 1, -1, 1)
+    return {"mask": ud.masks.intervals(torch.zeros_like(keys), keys)}
+
+
+def key_lengths(mask: Tensor) -> dict[str, Any]:
+    return {"kv_lengths": mask.sum(-1, dtype=torch.int32).flatten()}
+
+
+def attention(case: Case, inputs: Inputs, form: Form = prepared, **options: Any) -> Step:
+    keywords, axes = _arguments(case, inputs, form)
+    function = ud.attention_varlen if case.lengths else ud.attention
+    return step_of(case, inputs, partial(function, **keywords, **options), axes)
+
+
+def plain(case: Case, inputs: Inputs) -> Step:
+    return replace(attention(*without_option(case, inputs)), plain=True)
+
+
+def contiguous(case: Case, inputs: Inputs) -> Step:
+    return attention(replace(case, layout="bshd"), inputs.map(Tensor.contiguous))
+
+
+def dense(case: Case, inputs: Inputs) -> Step:
+    """Packed sequences sorted into one dense batch for each length."""
+    rows = torch.arange(case.seq, device=inputs.q.device).split(list(case.lengths))
+    batches = [torch.stack([row for row in rows if len(row) == length]) for length in sorted(set(case.lengths))]
+    packed_order = torch.cat([batch.flatten() for batch in batches]).argsort()
+
+    def prepare(batch: Tensor) -> Step:
+        equal = replace(case, batch=batch.shape[0], seq=batch.shape[1], lengths=())
+        return attention(equal, inputs.map(lambda tensor: tensor[0, batch]))
+
+    def restore(results: Sequence[Tensor]) -> list[Tensor]:
+        each = len(results) // len(batches)
+        return [torch.cat([part.flatten(0, 1) for part in results[i::each]])[None, packed_order] for i in range(each)]
+
+    steps = [prepare(batch) for batch in batches]
+    return Step(lambda: [result for step in steps for result in step.run()], restore)
+
+
+def backend(case: Case, device: torch.device) -> str:
+    """The name of the back end that `attention` runs."""
+    if forced := _forced_backend(device):
+        return forced
+    inputs = draw(case, device)
+    keywords, axes = _arguments(case, inputs, raw)
+    there, _ = views(case, axes)
+    q, k, v = (there(tensor).requires_grad_(case.backward) for tensor in inputs[:3])
+    return str(ud.explain(q, k, v, **keywords).backend)
+
+
+def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[dict[str, Any], str]:
+    """The call's keywords, and the axes of its q, k and v."""
+    keywords = {
+        "causal": case.causal,
+        "softcap": case.softcap,
+        "dropout": case.dropout,
+        "alibi_slopes": inputs.slopes,
+        "sinks": inputs.sinks,
+        "backend": _forced_backend(inputs.q.device),
+    }
+    if case.lengths:
+        return keywords | packing(case.lengths, inputs.q.device), "thd"
+    mask, bias = inputs.mask, inputs.bias
+    if mask is not None and bias is not None and case.groups > 1:
+        # A `Mask` has one batch axis, so the tensor goes in as it is.
+        return keywords | {"mask": mask.unflatten(0, (case.groups, -1)), "bias": bias[:, None]}, "gbshd"
+    axes = "bhsd" if case.layout == "bhsd" else "bshd"
+    return keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes
+
+
+def _forced_backend(device: torch.device) -> str | None:
+    """Where our kernels can run they must, or a borrowed kernel would be timed under our name."""
+    return "hopper" if is_hopper(device) else None
