@@ -78,28 +78,28 @@ def visible(forms: Forms, rows: Tensor, keys: Tensor | slice) -> Tensor:
 
 def flatten_batch(forms: Forms, batch: tuple[int, ...]) -> Forms:
     """With one batch axis, of size 1 or of the whole `batch`."""
-
-    def flatten(x: Tensor | None, inner: int) -> Tensor | None:
-        if x is None:
-            return None
-        shared = math.prod(x.shape[:-inner]) == 1
-        return (x if shared else x.expand(*batch, *x.shape[-inner:])).flatten(0, -inner - 1)
-
-    return Forms(flatten(forms.intervals, 4), flatten(forms.bits, 3))
+    return Forms(_flatten(forms.intervals, batch, inner=4), _flatten(forms.bits, batch, inner=3))
 
 
 def for_keeping(forms: Forms) -> Forms:
     """Contiguous, and fit to be saved for a backward pass even if made in inference mode."""
+    return Forms(_keep(forms.intervals), _keep(forms.bits))
 
-    def keep(x: Tensor | None) -> Tensor | None:
-        if x is None:
-            return None
-        if torch.compiler.is_compiling() or not x.is_inference():
-            return x.contiguous()
-        with torch.inference_mode(False):
-            return x.clone(memory_format=torch.contiguous_format)
 
-    return Forms(keep(forms.intervals), keep(forms.bits))
+def _flatten(x: Tensor | None, batch: tuple[int, ...], inner: int) -> Tensor | None:
+    if x is None:
+        return None
+    shared = math.prod(x.shape[:-inner]) == 1
+    return (x if shared else x.expand(*batch, *x.shape[-inner:])).flatten(0, -inner - 1)
+
+
+def _keep(x: Tensor | None) -> Tensor | None:
+    if x is None:
+        return None
+    if torch.compiler.is_compiling() or not x.is_inference():
+        return x.contiguous()
+    with torch.inference_mode(False):
+        return x.clone(memory_format=torch.contiguous_format)
 
 
 def _words(forms: Forms, part: slice) -> Tensor:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 WORD = 64
@@ -21,7 +20,8 @@ def from_booleans(visible: Callable[[slice], Tensor], shape: tuple[int, ...], de
         return -visible(slice(0, 1)).long()  # all bits alike, so that the row broadcasts
 
     def piece(words: slice) -> Tensor:
-        return _pack(visible(slice(words.start * WORD, min(words.stop * WORD, seq_q))))
+        stop = seq_q if words.stop == count(seq_q) else words.stop * WORD
+        return _pack(visible(slice(words.start * WORD, stop)))
 
     return in_pieces(piece, (*outer, count(seq_q), seq_k), device, work_per_word=WORD)
 
@@ -57,8 +57,9 @@ def in_pieces(
 
 def _pack(visible: Tensor) -> Tensor:
     """Through bytes, since widening every boolean to a word would take eight times the memory."""
-    words = count(visible.shape[-2])
-    padded = F.pad(visible.to(torch.uint8), (0, 0, 0, words * WORD - visible.shape[-2]))
+    *outer, rows, keys = visible.shape
+    words = count(rows)
+    padded = torch.cat([visible, visible.new_zeros(*outer, words * WORD - rows, keys)], dim=-2).to(torch.uint8)
     place = torch.arange(8, dtype=torch.uint8, device=visible.device)[:, None]
     octets = (padded.unflatten(-2, (words, 8, 8)) << place).sum(-2, dtype=torch.uint8)
     return (octets.long() << (8 * place.long())).sum(-2)
