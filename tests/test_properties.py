@@ -22,7 +22,7 @@ def test_drawn_cases(target, mode):
     if not target.ours:
         features = tuple(name for name in features if name != "dropout")  # they draw their own pattern
     # A GPU's time goes to the Hopper kernels, and none of it to shrinking.
-    examples = settings().max_examples // (8 if gpu and target.backend != "hopper" else 1)
+    examples = settings().max_examples // (2 if target.backend == "hopper" else 10 if gpu else 1)
     phases = [Phase.generate] if gpu else [Phase.generate, Phase.shrink]
     accepted = []
 

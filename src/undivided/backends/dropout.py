@@ -1,17 +1,16 @@
 """Which probabilities dropout keeps: a hash of (seed, sequence, head, query, key), so no tiling can change it.
 
-In 32-bit words, with `mix` the finaliser of MurmurHash3:
+In 32-bit words, with `mix` the finaliser of MurmurHash3 and hash(state, word) = mix(state + (word + 1) * STEP):
 
-    row = 0
-    for word in (seed's low half, seed's high half, sequence, query head, i):
-        row = mix(row + (word + 1) * STEP)
-    keep = int32(scramble(row + j * STEP)) >= threshold(rate)
+    state = hash(hash(hash(0, seed's low half), seed's high half), sequence)
+    query's word = hash(hash(state, 2 * head), i) | 1
+    key's word = hash(hash(state, 2 * head + 1), j) | 1
+    keep = int32(query's word * key's word) >= threshold(rate)
 
-i and j count from the start of the sequence. A kernel computes `row` once per query; each key then costs an addition,
-two shifts with xor, two multiplications and a comparison.
+i and j count from the start of the sequence. Multiplying by an odd word permutes the odd words, so each row and each
+column is as random as the hashes, while a kernel pays one multiplication and one comparison for a pair.
 """
 
-import torch
 from torch import Tensor
 
 # PyTorch has little arithmetic on uint32, so these are the int32 values with the same bits.
@@ -24,9 +23,10 @@ def _xorshift(x: Tensor, bits: int) -> Tensor:
     return x ^ ((x >> bits) & (2 ** (32 - bits) - 1))  # >> copies the sign bit
 
 
-def _scramble(x: Tensor) -> Tensor:
-    """`mix` without its last step, which leaves the high bits as they are."""
-    return _xorshift(_xorshift(x, 16) * _FIRST_FACTOR, 13) * _SECOND_FACTOR
+def _hash(state: Tensor | int, *words: Tensor) -> Tensor:
+    x = state + (words[0].int() + 1) * _STEP
+    x = _xorshift(_xorshift(_xorshift(x, 16) * _FIRST_FACTOR, 13) * _SECOND_FACTOR, 16)
+    return _hash(x, *words[1:]) if words[1:] else x
 
 
 def threshold(rate: float) -> int:
@@ -35,8 +35,6 @@ def threshold(rate: float) -> int:
 
 def factors(rate: float, seed: Tensor, sequence: Tensor, head: Tensor, i: Tensor, j: Tensor, like: Tensor) -> Tensor:
     """0 or 1 / (1 - rate), in the dtype of `like`, for each element of the broadcast index tensors."""
-    row = torch.zeros((), dtype=torch.int32, device=like.device)
-    for word in (seed, seed >> 32, sequence, head, i):
-        row = _xorshift(_scramble(row + (word.int() + 1) * _STEP), 16)
-    keep = _scramble(row + j.int() * _STEP) >= threshold(rate)
-    return keep.to(like.dtype) * (1 / (1 - rate) if rate < 1 else 0.0)
+    state = _hash(0, seed, seed >> 32, sequence)
+    keep = (_hash(state, 2 * head, i) | 1) * (_hash(state, 2 * head + 1, j) | 1) >= threshold(rate)
+    return keep.to(like.dtype) * (1 / (1 - rate))

@@ -20,10 +20,8 @@ def forward(problem: Problem) -> Result:
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
-    inputs = {"q": problem.q, "k": problem.k, "v": problem.v}
-    for name, tensor in (("bias", problem.bias), ("sinks", problem.sinks)):
-        if tensor is not None and tensor.requires_grad:
-            inputs[name] = tensor
+    inputs = {name: getattr(problem, name) for name in Gradients._fields}
+    inputs = {name: x for name, x in inputs.items() if name in ("q", "k", "v") or (x is not None and x.requires_grad)}
     # Unlike torch.autograd, torch.func works inside an operator's implementation.
     with without_autocast(problem.q.device):
         (out, lse), pull_back, *_ = torch.func.vjp(lambda x: attend(problem._replace(**x), problem.lse_dtype), inputs)
@@ -94,7 +92,8 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Packed sequences mean the same as a padded batch of them."""
-    assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
+    assert problem.cu_seqlens_q is not None
+    assert problem.cu_seqlens_k is not None
     rows_q, lengths_q = _rows(problem.cu_seqlens_q, problem.q_lengths, problem.q.shape[1])
     rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.k.shape[1])
     q, k, v = problem.q[0, rows_q], problem.k[0, rows_k], problem.v[0, rows_k]

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from undivided.problem import Problem
 
-_WIDEST_WINDOW = 2**62  # so that adding a position cannot overflow
-
 
 class Bounds(NamedTuple):
     """Integers for each query that broadcast to (batch, 1, Sq, 1). Keys are numbered as rows of the K tensor."""
@@ -65,9 +63,9 @@ def find_bounds(problem: Problem) -> Bounds:
     offset = options.q_offset if problem.q_offsets is None else _look_up(problem.q_offsets, queries.sequence)
     position = queries.place + (stop - length_q if offset is None else offset)
     if options.left is not None:
-        first = first.maximum(position - min(options.left, _WIDEST_WINDOW))
+        first = first.maximum(position - options.left)
     if options.right is not None:
-        stop = stop.minimum(position + min(options.right, _WIDEST_WINDOW) + 1)
+        stop = stop.minimum(position + options.right + 1)
     stop = stop.where((queries.place >= 0) & (queries.place < length_q), 0)
 
     padding = None

@@ -31,6 +31,17 @@ def _finite(peak: Tensor) -> Tensor:
     return peak.clamp(min=torch.finfo(peak.dtype).min)
 
 
+def _weights(scores: Tensor, shift: Tensor) -> Tensor:
+    """exp(scores - shift), in place."""
+    scores.sub_(shift)
+    if not scores.is_cpu:
+        return scores.exp_()
+    # On a CPU, exp is several times slower than exp2 where it underflows, and subnormal weights slow every product
+    # that follows. Weights this far below the row's largest, which is 1, cannot change a sum.
+    negligible = math.log2(torch.finfo(scores.dtype).tiny) * 0.75
+    return torch.threshold_(scores.mul_(math.log2(math.e)), negligible, -torch.inf).exp2_()
+
+
 def _sinks(problem: Problem) -> Tensor | None:
     return None if problem.sinks is None else problem.sinks.to(problem.lse_dtype).view(1, -1, 1, 1)
 
@@ -68,7 +79,7 @@ def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile
         old_peak, peak = peak, peak.maximum(scores.amax(-1, keepdim=True))
         shift = _finite(peak)
         decay = (old_peak - shift).exp_()
-        weights = scores.sub_(shift).exp_()
+        weights = _weights(scores, shift)
         total.mul_(decay).add_(weights.sum(-1, keepdim=True))
         if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
             weights.mul_(factors)
@@ -120,7 +131,8 @@ def _backward_band(
     sums: Gradients,
 ) -> None:
     """Adds the band's share to `sums`. With P the probabilities, dS = P * (dP - delta) and delta = dO . O - dLSE."""
-    assert result.stats is not None and result.lse is not None
+    assert result.stats is not None
+    assert result.lse is not None
     options, kv_heads = problem.options, problem.k.shape[2]
     peak, log_total = result.stats[band.batch, :, band.rows].split(1, dim=-1)
     blind, shift = peak == -torch.inf, _finite(peak)  # rows that see no key may hold anything
@@ -142,7 +154,7 @@ def _backward_band(
         k, v = load_keys(problem, bounds, tile)
         products = capped_products(problem, q, k)
         slope = None if options.softcap is None else 1 - (products / options.softcap).square_()
-        weights = finish_scores(problem, bounds, tile, products).sub_(shift).exp_()
+        weights = _weights(finish_scores(problem, bounds, tile, products), shift)
         d_scores, kept = per_row(d_out, v.mT), weights
         if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
             d_scores.mul_(factors)
