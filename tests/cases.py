@@ -269,5 +269,32 @@ def _large():
             yield f"large-d{dim}-{name}", replace(case, dim=dim, gpu_only=True, ours_only=dim == 64)
 
 
-_GROUPS = (_head_sizes, _shapes, _positions, _lengths, _packing, _score_options, _values, _memory, _determinism, _large)
+def _score_options_in_kernels():
+    """Each head size takes the options through other tiles and passes, here with several tiles for each SM."""
+    large = Case(batch=6, seq_q=520, seq_k=650, heads=8, kv_heads=2, gpu_only=True, ours_only=True)
+    lengths = {"q_lengths": (520, 0, 300, 129, 64, 1), "kv_lengths": (650, 9, 0, 513, 200, 640)}
+    lengths["kv_starts"] = (0, 3, 0, 130, 199, 70)
+    everything = {"mask": "bhqk", "bias": "1hqk", "softcap": 6.0, "alibi": "bh", "sinks": True, "dropout": 0.1}
+    for dim in (64, 128, 256):
+        cases = {
+            "mask": {"mask": "b1qk", "causal": True, **lengths},
+            "bias": {"bias": "1hqk", **lengths},
+            "bias-fp32": {"bias": "b1qk", "bias_dtype": FP32, "window": (200, 40)},
+            "bias-per_key": {"bias": "1h1k", "bias_dtype": FP32},
+            "bias-per_query": {"bias": "b1q1", "bias_dtype": FP32},
+            "softcap": {"softcap": 3.0, "causal": True},
+            "dropout": {"dropout": 0.25, **lengths},
+            "everything": everything | lengths,
+        }
+        for name, fields in cases.items():
+            yield f"large-d{dim}-{name}-options", replace(large, dim=dim, **fields)
+    yield "large-alibi-sinks", replace(large, dim=128, alibi="h", sinks=True, causal=True)
+    yield "large-softcap-wide", replace(large, dim=128, softcap=5000.0)
+    yield "large-bias-fp16", replace(large, dim=128, dtype=FP16, bias="1hqk", deterministic=True)
+    pair_bias = {"batch": (2, 24), "seq_q": 300, "seq_k": 300, "heads": 4, "kv_heads": 4, "dim": 32}
+    yield "large-pair_bias", replace(large, **pair_bias, bias="b1hqk", mask="bb11k")
+
+
+_GROUPS = (_head_sizes, _shapes, _positions, _lengths, _packing, _score_options, _values, _memory, _determinism)
+_GROUPS += (_large, _score_options_in_kernels)
 CASES = [row for group in _GROUPS for row in group()]

@@ -26,11 +26,8 @@ MODES = (OUT, LSE, GRAD, LSE_GRAD)
 
 def in_hopper_scope(call):
     """What the Hopper kernels promise to run, in every mode."""
-    return (
-        call.q.dtype in (torch.float16, torch.bfloat16)
-        and all(x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (call.q, call.v))
-        and not call.options.keys() & {"mask", "bias", "softcap", "alibi_slopes", "sinks", "dropout"}
-    )
+    sizes_fit = all(x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (call.q, call.v))
+    return sizes_fit and call.q.dtype in (torch.float16, torch.bfloat16)
 
 
 class Target(NamedTuple):

@@ -1,11 +1,12 @@
-"""Our sm_90a kernels: `configs` chooses one, `source` writes it out, and `passes` launches it."""
+"""Our sm_90a kernels: `tiling` chooses them, `source` writes them out, and `outputs` and `gradients` launch them."""
 
 from collections.abc import Iterator
 
 import torch
 
 from undivided import devices, jit
-from undivided.backends.hopper.passes import backward, forward
+from undivided.backends.hopper.gradients import backward
+from undivided.backends.hopper.outputs import forward
 from undivided.problem import Problem
 
 __all__ = ["backward", "forward", "refusals"]
@@ -16,7 +17,7 @@ _MOST_TILES = 2**30
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    q, options = problem.q, problem.options
+    q = problem.q
     gpu = devices.describe(q.device)
     if gpu is None or gpu.rocm or gpu.capability != (9, 0):
         yield f"needs a Hopper GPU (compute capability 9.0), not {gpu.name if gpu else q.device}"
@@ -32,10 +33,3 @@ def refusals(problem: Problem) -> Iterator[str]:
     packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
     if longest > _MOST_ROWS or heads * (batch * (longest // 64 + 1) + packed) > _MOST_TILES:
         yield "takes at most 2^29 rows and 2^30 tiles of 64 rows"
-    for name in ("mask", "bias", "sinks", "alibi_slopes"):
-        if getattr(problem, name) is not None:
-            yield f"does not take {name}"
-    if options.softcap is not None:
-        yield "does not take softcap"
-    if options.dropout:
-        yield "does not take dropout"

@@ -1,18 +1,12 @@
-"""Packs the structures that the kernels take. Each function names the C++ structure that it mirrors."""
+"""Packs tensors as the kernels take them. Each function names the C++ structure that it mirrors."""
 
 import functools
-import math
 import struct
 
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper.configs import needs_prescale
-from undivided.problem import Problem
-
-_OPEN_SIDE = 2**40
 _LINE = 64  # elements in a row of a TMA box
-_BATCH = struct.Struct("6P3q6i")
 _ROWS = struct.Struct("P4q")
 
 
@@ -50,36 +44,3 @@ def rows(tensor: Tensor) -> bytes:
     """`Rows` of an addressable tensor."""
     batch_stride, row_stride, head_stride, _ = tensor.stride()
     return _ROWS.pack(tensor.data_ptr(), batch_stride, row_stride, head_stride, tensor.shape[3])
-
-
-def sequence_count(problem: Problem) -> int:
-    return problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1
-
-
-def batch(problem: Problem) -> bytes:
-    """`Batch`."""
-    options = problem.options
-    _, seq_q, heads, _ = problem.q.shape
-    _, seq_k, kv_heads, _ = problem.k.shape
-    return _BATCH.pack(
-        address(problem.cu_seqlens_q),
-        address(problem.cu_seqlens_k),
-        address(problem.q_lengths),
-        address(problem.kv_lengths),
-        address(problem.kv_starts),
-        address(problem.q_offsets),
-        _OPEN_SIDE if options.left is None else options.left,
-        _OPEN_SIDE if options.right is None else options.right,
-        options.q_offset or 0,
-        options.q_offset is None,
-        sequence_count(problem),
-        seq_q,
-        seq_k,
-        heads,
-        heads // kv_heads,
-    )
-
-
-def scale(value: float) -> bytes:
-    """`Scale`."""
-    return struct.pack("2f", value, math.log2(math.e) * (1 if needs_prescale(value) else value))

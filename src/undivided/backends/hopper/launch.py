@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from undivided.backends.hopper.arguments import address
 from undivided.backends.hopper.configs import Config
 from undivided.backends.hopper.source import STREAM_SLOTS, source
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from undivided.jit.driver import Kernel
 
 _PER_THREAD_STREAM = 2  # one handle for many streams
-_SCHEDULE = struct.Struct("P2i")
+_COUNTER = struct.Struct("Pi")
 _PADDING = bytes(63)  # the driver reads the argument up to the next multiple of its alignment
 
 _stream_slots: defaultdict[int, int] = defaultdict(itertools.count().__next__)
@@ -34,11 +35,11 @@ def launch(config: Config, device: int, blocks: int, *fields: bytes) -> None:
     _kernel(config, device).launch(blocks, stream, b"".join((*fields, _PADDING)))
 
 
-def launch_persistent(config: Config, device: int, blocks: int, last_section_rows: int, *fields: bytes) -> None:
-    """For a kernel whose argument ends in a `Schedule`.
+def launch_persistent(config: Config, device: int, blocks: int, *fields: bytes) -> None:
+    """For a kernel whose argument ends in a `Schedule`, to which this adds the ticket counter.
 
-    Kernels on one stream run in turn, and so share a ticket counter. A captured launch may be replayed on any
-    stream, and gets its own.
+    Kernels on one stream run in turn, and so share a counter. A captured launch may be replayed on any stream, and
+    gets its own.
     """
     stream = torch._C._cuda_getCurrentRawStream(device)
     kernel = _kernel(config, device)
@@ -46,5 +47,4 @@ def launch_persistent(config: Config, device: int, blocks: int, last_section_row
     counter = None
     if slot >= STREAM_SLOTS or stream == _PER_THREAD_STREAM or kernel.is_captured(stream):
         counter = torch.zeros((), dtype=torch.int32, device=device)
-    schedule = _SCHEDULE.pack(0 if counter is None else counter.data_ptr(), slot, last_section_rows)
-    kernel.launch(blocks, stream, b"".join((*fields, schedule, _PADDING)))
+    kernel.launch(blocks, stream, b"".join((*fields, _COUNTER.pack(address(counter), slot), _PADDING)))

@@ -47,7 +47,11 @@ def source(config: Config) -> Source:
     dtype = fields.pop("dtype")
     parts = [key if value is True else f"{key}{value}" for key, value in fields.items() if value]
     name = "_".join(["undivided", Path(config.file).stem, dtype, *parts])
-    fields |= {"shared_bytes": config.shared_bytes, "stream_slots": STREAM_SLOTS}
+    fields |= config.derived | {
+        "threads": config.threads,
+        "shared_bytes": config.shared_bytes,
+        "stream_slots": STREAM_SLOTS,
+    }
     constants = f'#define KERNEL {name}\n#define DTYPE "{dtype}"\n'
     constants += "".join(f"constexpr int {key.upper()} = {int(value)};\n" for key, value in fields.items())
     products = "".join(_mma(width, dtype, registers) for width in sorted(config.widths) for registers in (False, True))

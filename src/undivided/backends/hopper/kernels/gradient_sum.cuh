@@ -4,7 +4,6 @@
 // end of a sequence. Within a row, groups of 8 floats are swizzled, which keeps the staging free of bank conflicts.
 #pragma once
 #include "matrix.cuh"
-#include "sequences.cuh"
 
 constexpr int SUM_PANELS = (DIM + LINE - 1) / LINE;
 

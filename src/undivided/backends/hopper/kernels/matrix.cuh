@@ -1,7 +1,7 @@
 // Matrices of 16-bit elements in shared memory, their products, and the way of a result back to global memory.
 //
 // A warpgroup's 64 x N result lies in N / 2 floats a thread. Warp w has rows 16w to 16w + 15. In a thread,
-// element i has row lane / 4 + 8 * half_of(i) of those, and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// element i has row lane / 4 + 8 * half_of(i) of those, and column column_of(i) + 2 * (lane % 4).
 // Packed pairwise, the same layout is that of a product's left operand in registers.
 #pragma once
 #include "ptx.cuh"
@@ -13,8 +13,12 @@ constexpr int LINE = 64;         // elements in the 128 bytes over which the swi
 constexpr int LINE_BYTES = 128;
 
 DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
-// The row, among the warpgroup's 64, of one half of this thread's elements.
-DEVICE int fragment_row(int half) { return threadIdx.x % WARPGROUP / WARP * WARP_ROWS + lane_index() / 4 + 8 * half; }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }  // in the first lane of a quad
+DEVICE constexpr int element_at(int half, int own_column) { return own_column / 2 * 4 + 2 * half + own_column % 2; }
+
+// Rows among the warpgroup's 64: this warp's first, and that of one half of this thread's elements.
+DEVICE int warp_row() { return threadIdx.x % WARPGROUP / WARP * WARP_ROWS; }
+DEVICE int fragment_row(int half) { return warp_row() + lane_index() / 4 + 8 * half; }
 
 // Stored as panels of 64 columns, each with the 128-byte swizzle.
 template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
@@ -24,9 +28,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
 
   DEVICE u32 panel(int index) const { return shared_address(this) + index * PANEL_BYTES; }
 
-  // The address of eight elements, from a column that is a multiple of 8.
-  DEVICE u32 address(int row, int column) const {
-    return panel(column / LINE) + row * LINE_BYTES + ((column % LINE / 8) ^ (row % 8)) * 16;
+  DEVICE u32 address(u32 row, u32 column) const {
+    return panel(column / LINE) + row * LINE_BYTES + ((column % LINE / 8) ^ (row % 8)) * 16 + column % 8 * 2;
   }
 
   // The low word of a wgmma descriptor, whose second field is the distance between panels.
@@ -36,11 +39,11 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     return (column / LINE * PANEL_BYTES + row * LINE_BYTES + column % LINE * 2) >> 4;
   }
 
-  // By a warp: starts to load the first WIDTH columns, and arrives at the barrier once.
-  template <int WIDTH = COLUMNS> DEVICE void load(const TensorMap& map, Place at, Barrier& landed) {
+  // By a warp: starts to load WIDTH columns of a tensor, and arrives at the barrier once.
+  template <int WIDTH = COLUMNS> DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = 0) {
     if (!elected()) return;
     landed.arrive_expecting(ceil_div(WIDTH, LINE) * PANEL_BYTES);
-    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, i * LINE, at, landed);
+    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, column + i * LINE, at, landed);
   }
 
   // By a warp.
@@ -61,7 +64,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
 
   // By a warpgroup: writes a result of WIDTH columns, given as pair(i), to the 64 rows from `first_row`.
   template <int WIDTH, class Pair> DEVICE void write(Pair pair, int first_row = 0) {
-    int row = first_row + threadIdx.x % WARPGROUP / WARP * WARP_ROWS + lane_index() % 16;
+    int row = first_row + warp_row() + lane_index() % 16;
     u32 start = address(row, lane_index() / 16 * 8);
     UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
       u32 pairs[4] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
@@ -140,6 +143,17 @@ struct Rows {
 
   DEVICE Element* at(Place place) const {
     return data + place.batch * batch_stride + place.row * row_stride + place.head * head_stride;
+  }
+
+  DEVICE Rows from_column(int column) const { return {data + column, batch_stride, row_stride, head_stride, dim - column}; }
+
+  // By a warpgroup: writes the first `rows` rows of a result as floats, each in the place of two elements.
+  template <int N> DEVICE void write_floats(const float (&values)[N], Place place, int rows) const {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      int row = fragment_row(half_of(i));
+      int column = 2 * (column_of(i) + lane_index() % 4 * 2);
+      store_if((row < rows) & (column < dim), at(place.below(row)) + column, values[i], values[i + 1]);
+    }
   }
 
   // By a warpgroup: writes the first `rows` rows of a result of WIDTH columns, given as pair(i), 16 bytes a thread.

@@ -27,6 +27,13 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 // Tells ptxas that all lanes agree on x, so that it and the descriptors made from it stay in uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// x of the lane that has this lane's place in another quad, of the eight quads of four neighbouring lanes.
+DEVICE u32 from_quad(u32 x, int quad) {
+  constexpr int KEEP_LOW_TWO_BITS = 3 << 8 | 31;
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, 0xffffffff;" : "+r"(x) : "r"(4 * quad), "n"(KEEP_LOW_TWO_BITS));
+  return x;
+}
+
 // True in one lane, always the same. After `if (lane == 0)`, ptxas would no longer trust the warp to be converged.
 DEVICE bool elected() {
   u32 chosen;
@@ -54,6 +61,12 @@ DEVICE float exp2_approx(float x) {
   return y;
 }
 
+DEVICE float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Two neighbouring elements, rounded.
 DEVICE u32 pack(float low, float high) {
   u32 pair;
@@ -61,13 +74,15 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
-DEVICE float dot_pairs(u32 a, u32 b) {
-  float sum;
-  asm("{ .reg .b16 a<2>, b<2>; .reg .f32 x, y; mov.b32 {a0, a1}, %1; mov.b32 {b0, b1}, %2;"
-      "  cvt.f32." DTYPE " x, a0; cvt.f32." DTYPE " y, b0; mul.f32 %0, x, y;"
-      "  cvt.f32." DTYPE " x, a1; cvt.f32." DTYPE " y, b1; fma.rn.f32 %0, x, y, %0; }" : "=f"(sum) : "r"(a), "r"(b));
-  return sum;
+DEVICE float2 unpack(u32 pair) {
+  if (DTYPE[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
 }
+
+DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
 
 // The lowest `count` bits. Any count is valid.
 DEVICE u32 low_bits(int count) {
@@ -86,12 +101,17 @@ DEVICE void store_if(bool really, float* target, float x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }"
                ::"r"(u32(really)), "l"(target), "f"(x) : "memory");
 }
+DEVICE void store_if(bool really, void* target, float x, float y) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
+               ::"r"(u32(really)), "l"(target), "f"(x), "f"(y) : "memory");
+}
 
 // ---- Shared memory
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Makes this thread's ordinary writes to shared memory visible to TMA and to the tensor cores.
+// Orders this thread's ordinary accesses to shared memory before those of TMA and the tensor cores. Reads need it
+// too: while products saturate shared memory, a load can be overtaken by the TMA that refills its buffer.
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_zeros(u32 address) { asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory"); }
@@ -100,10 +120,29 @@ DEVICE void store_pair(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
 }
 
+DEVICE float load_float(u32 address) {
+  float x;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x) : "r"(address) : "memory");
+  return x;
+}
+DEVICE float2 load_pair(u32 address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
+}
+
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(u32 address, const u32* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&r)[4], u32 address) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 
 // ---- Barriers in shared memory
@@ -144,19 +183,6 @@ struct Barrier {
       asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                    ::"r"(address()), "r"(phase & 1) : "memory");
     }
-  }
-};
-
-// A position in a ring of buffers.
-template <int SLOTS> struct Ring {
-  u32 slot = 0;
-  u32 phase = 0;
-
-  static DEVICE Ring at(u32 count) { return {count % SLOTS, count / SLOTS}; }
-  DEVICE void advance() {
-    if (++slot < SLOTS) return;
-    slot = 0;
-    phase ^= 1;
   }
 };
 

@@ -5,9 +5,10 @@
 #include "gradient_sum.cuh"
 
 constexpr int LANES = 8;
+constexpr int ROWS = THREADS / LANES;
 constexpr int VECTOR = 8;  // elements in 16 bytes
 
-// Packed by `_launch_query_rows` in passes.py.
+// Packed by `_Backward.run_query_rows` in gradients.py.
 struct Arguments {
   Rows out, d_out, dq;
   const float* d_lse;  // (batch, heads, seq_q), or null
@@ -16,6 +17,8 @@ struct Arguments {
   u32 seq_q, heads;
   float scale;
 };
+
+DEVICE float dot_pairs(u32 a, u32 b) { return unpack(a).x * unpack(b).x + unpack(a).y * unpack(b).y; }
 
 DEVICE void prepare(const Arguments& arguments, Place at, int column, bool exists) {
   float total = 0;
@@ -51,7 +54,7 @@ DEVICE void finish(const Arguments& arguments, Place at, int column) {
 }
 
 // Neighbouring CTAs take the same rows of neighbouring heads.
-extern "C" __global__ void __launch_bounds__(ROWS * LANES) KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Arguments arguments) {
   u32 tiles = ceil_div<u32>(arguments.seq_q, ROWS);
   u32 tile = blockIdx.x / arguments.heads;
   Place at = {int(tile % tiles * ROWS + threadIdx.x / LANES), int(blockIdx.x % arguments.heads), int(tile / tiles)};

@@ -1,5 +1,5 @@
 // Hands tiles to the CTAs of a persistent kernel: a planner warp draws a ticket, turns it into a sequence, a head
-// and a tile, and posts that to the CTA's other warps.
+// and a tile.
 //
 // Tickets run through sections of heads, and within a section from the dearest tiles to the cheapest. A section is
 // the heads that stream the same rows, which keeps those in L2 and mixes cheap, memory-bound tiles with dear ones.
@@ -10,11 +10,11 @@
 // The next ticket, for each stream that has run this kernel. A kernel leaves its counter at zero.
 __device__ int stream_counters[STREAM_SLOTS];
 
-// Packed in launch.py.
 struct Schedule {
-  int* counter;           // a zero, or null for stream_counters[stream_slot]
-  int stream_slot;
   int last_section_rows;  // about so many are streamed, over all its heads
+  int batch_first;        // sequences run through before heads do, because they share a bias
+  int* counter;           // a zero, or null for stream_counters[stream_slot]; launch.py adds these two
+  int stream_slot;
 };
 
 // Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
@@ -73,7 +73,9 @@ template <int ROWS, bool BY_KEYS> class Tickets {
     passed = batch.sequences * heads * tiles;
     if (ticket >= passed) return {0, 0, -1, 0};
     Job job = place(passed - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
-    return {int(u32(job.head) / heads), int(u32(job.head) % heads), job.rank, tiles};
+    u32 pair = job.head;
+    if (BIAS_BITS && schedule.batch_first) return {int(pair % batch.sequences), int(pair / batch.sequences), job.rank, tiles};
+    return {int(pair / heads), int(pair % heads), job.rank, tiles};
   }
 
   // Tickets only grow, so the search goes on from where it stopped, with a sequence for each lane.
@@ -116,39 +118,5 @@ template <int ROWS, bool BY_KEYS> class Tickets {
       if (lane_index() >= distance) x += earlier;
     }
     return x;
-  }
-};
-
-// The planner's posts, in shared memory. A CTA claims its next tile as late as it can, which balances the load:
-// when the warp that runs furthest ahead asks for it. No warp lags that one by SLOTS tiles, so a slot needs no release.
-template <class Tile> struct Board {
-  static constexpr int SLOTS = 8;
-  Tile tiles[SLOTS];
-  Barrier posted[SLOTS];
-  Barrier wanted;
-
-  DEVICE void init() {
-    for (Barrier& barrier : posted) barrier.init(1);
-    wanted.init(1);
-  }
-  DEVICE const Tile& operator[](u32 index) const { return tiles[index % SLOTS]; }
-  DEVICE const Tile& await(u32 index) {
-    posted[index % SLOTS].wait(index / SLOTS);
-    return (*this)[index];
-  }
-
-  // The planner's loop. A tile with no blocks ends the CTA's work.
-  template <class Source, class Plan> DEVICE void fill(Source tickets, Plan plan) {
-    await_previous_kernel();  // every access of the other warps to global memory follows from a post
-    for (u32 index = 0;; ++index) {
-      wanted.wait(index - 1);
-      Job job = tickets.next(index == 0);
-      if (elected()) {
-        if (job.rank < 0) tiles[index % SLOTS].blocks = 0;
-        else plan(tiles[index % SLOTS], job);
-      }
-      posted[index % SLOTS].arrive();
-      if (job.rank < 0) return;
-    }
   }
 };

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-// Packed in arguments.py. Any of the pointers may be null.
+// Any of the pointers may be null.
 struct Batch {
   const int* cu_seqlens_q;
   const int* cu_seqlens_k;
@@ -11,7 +11,7 @@ struct Batch {
   const int* kv_starts;
   const int* q_offsets;
   i64 left, right;   // the window; an open side is wider than any tensor
-  i64 q_offset;
+  int q_offset;
   int from_end;      // positions count from the end of the keys, in place of q_offset
   int sequences;
   int seq_q, seq_k;  // rows of the tensors
@@ -39,6 +39,7 @@ struct Sequence {
   Span queries, keys;
   int q_length = 0, k_start = 0, k_length = 0;
   int lower = 0, upper = 0;
+  int offset = 0;  // query i is at position i + offset
 
   DEVICE Sequence(const Batch& all, int index)
       : batch(PACKED ? 0 : index),
@@ -48,7 +49,7 @@ struct Sequence {
     q_length = all.q_lengths ? clamp(all.q_lengths[index], 0, queries.count) : queries.count;
     k_length = all.kv_lengths ? clamp(all.kv_lengths[index], 0, keys.count) : keys.count;
     k_start = all.kv_starts ? clamp(all.kv_starts[index], 0, k_length) : 0;
-    i64 offset = all.q_offsets ? all.q_offsets[index] : all.from_end ? k_length - q_length : all.q_offset;
+    offset = all.q_offsets ? all.q_offsets[index] : all.from_end ? k_length - q_length : all.q_offset;
     lower = clamp<i64>(offset - all.left, -q_length, k_length);
     upper = clamp<i64>(offset + all.right + 1, -q_length, k_length);
   }

@@ -4,6 +4,7 @@
 // score exceeds it by SLACK (in log2), so most blocks need neither their exact maximum nor a rescaling of the output.
 // Each row decides for itself: its result never depends on its neighbours.
 #pragma once
+#include "call.cuh"
 #include "matrix.cuh"
 
 constexpr float SLACK = 8;
@@ -42,8 +43,37 @@ template <int N, class Read, class Fold> DEVICE auto fold_row(const float (&scor
   return fold(even, odd);
 }
 
+struct RowResult {
+  bool blind;    // the row is padding or saw no key
+  float factor;  // for its output
+  float lse;
+  float base, shift;  // a probability is exp2((score - base) * scale - shift)
+};
+
 // What a tile's output needs once its last block is weighed.
-struct Totals { float top[2], sum[2]; };
+struct Totals {
+  float top[2], sum[2];
+
+  DEVICE RowResult result(int half, bool is_padding, const Scoring& scoring, int head) const {
+    Reference reference(top[half], scoring.exponent);
+    float total = quad_sum(sum[half]);
+    bool blind = (total == 0) | is_padding;
+    float shift = reference.offset + __log2f(total);
+    float lse = blind ? -INFINITY : fmaf(reference.base, scoring.unit, shift * LN_2);
+    float factor = __fdividef(DROPOUT ? scoring.keep_factor : 1, total);
+    if (SINKS) {
+      // The sink's weight over that of all keys, and how much it makes the sum grow, both in log2.
+      float sink = __ldca(scoring.sinks + head);
+      float lead = fmaf(fmaf(-reference.base, scoring.unit, sink), LOG2_E, -shift);
+      float beyond_larger = __log2f(1 + exp2_approx(-fabsf(lead)));
+      float growth = fmaxf(lead, 0) + beyond_larger;
+      lse = blind ? sink : fmaf(beyond_larger, LN_2, lead > 0 ? sink : lse);
+      factor *= exp2_approx(-growth);
+      shift += growth;
+    }
+    return {blind, blind ? 0 : factor, lse, blind ? 0 : reference.base, blind ? INFINITY : shift};
+  }
+};
 
 class Softmax {
  public:
@@ -115,17 +145,5 @@ class Softmax {
       sum = FIRST && (i == 0 || i == 2) ? scores[i] : sum + scores[i];
     }
     pin(totals.sum);  // or the additions sink to the sums' next use, and keep all the scores in registers until then
-  }
-};
-
-// The score scale. The softmax needs a positive one of ordinary size; any other is applied beforehand (PRESCALE).
-struct Scale {
-  float given;
-  float softmax;  // what is left for the softmax, times log2(e)
-
-  template <int N> DEVICE void prescale(float (&scores)[N]) const {
-    if constexpr (PRESCALE) {
-      UNROLL for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], given);
-    }
   }
 };

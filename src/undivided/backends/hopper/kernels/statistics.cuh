@@ -1,10 +1,10 @@
-// What the backward pass knows about each query, and the softmax's derivative.
+// What the backward pass knows about each query.
 //
 // A probability is exp2((score - base) * scale - shift), where the base is 0 unless the scores are huge (see
 // softmax.cuh), and a score's gradient is probability * (its own gradient - delta).
 #pragma once
+#include "matrix.cuh"
 #include "sequences.cuh"
-#include "softmax.cuh"
 
 // Both are (batch, heads, seq_q).
 struct SavedStatistics {
@@ -78,14 +78,7 @@ template <int QUERIES> struct alignas(8) Statistics {
   }
 };
 
-template <int N, class Known> DEVICE void to_probabilities(float (&scores)[N], const Known& known, float scale) {
-  if (known.any_base()) {
-    UNROLL for (int i = 0; i < N; ++i) scores[i] -= known.base(i);
-  }
-  UNROLL for (int i = 0; i < N; ++i) scores[i] = exp2_approx(fmaf(scores[i], scale, -known.shift(i)));
-}
-
-template <int N, class Known>
-DEVICE void to_score_gradients(float (&gradients)[N], const float (&probabilities)[N], const Known& known) {
-  UNROLL for (int i = 0; i < N; ++i) gradients[i] = probabilities[i] * (gradients[i] - known.delta(i));
+template <int N, class Known> DEVICE void subtract_bases(float (&scores)[N], const Known& known) {
+  if (!known.any_base()) return;
+  UNROLL for (int i = 0; i < N; ++i) scores[i] -= known.base(i);
 }

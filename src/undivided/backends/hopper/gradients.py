@@ -1,0 +1,111 @@
+"""The backward pass."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from undivided.backends.hopper import biases, tiling
+from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
+from undivided.backends.hopper.calls import Call
+from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
+from undivided.backends.hopper.launch import launch, launch_persistent
+from undivided.problem import Gradients, Problem, Result
+
+_WAVES = 3  # of tiles over the SMs, for the load to even out
+_NO_BIAS_GRADIENT = bytes(88)
+_SAVED = struct.Struct("3Pq56x")  # padded to the alignment of the `Call` that follows
+
+
+def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    return _Backward(problem, result, d_out, d_lse).run()
+
+
+class _Backward:
+    def __init__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> None:
+        assert result.lse is not None
+        assert result.stats is not None
+        self.problem, self.call = problem, Call(problem)
+        self.q, self.k, self.v, self.out, self.d_out = map(addressable, (*problem[:3], result.out, d_out))
+        self.lse, self.stats = result.lse, result.stats.contiguous()
+        self.d_lse = None if d_lse is None else d_lse.contiguous()
+        self.passes = tiling.backward(self.call.kind, problem.options)
+        self.parts = self.parts_of_group()
+        self.dq = _new_gradient(self.q, 1)
+        self.dk, self.dv = _new_gradient(self.k, self.parts), _new_gradient(self.v, self.parts)
+        self.delta = problem.new_lse()
+        fused = self.passes[0].fused
+        self.dq_sum = self.delta.new_empty((*self.delta.shape, round_up(self.q.shape[3], 64))) if fused else None
+
+    def run(self) -> Gradients:
+        self.run_query_rows(finish=False)
+        for config in self.passes:
+            self.run_pass(config, self.call.tiles(self.dk if config.by_keys else self.dq, config.tile_rows))
+        if self.dq_sum is not None:
+            self.run_query_rows(finish=True)
+        dk, dv = (x.unflatten(2, (-1, self.parts)).sum(3) if self.parts > 1 else x for x in (self.dk, self.dv))
+        return Gradients(self.dq, dk, dv, self.bias_gradient(), self.sinks_gradient())
+
+    def parts_of_group(self) -> int:
+        """Among how many CTAs the query heads of a KV head are shared out.
+
+        One does them all, unless that would leave SMs idle or the heads have different lists of blocks.
+        """
+        call, group = self.call, self.q.shape[2] // self.k.shape[2]
+        if call.mask and call.mask.mask.size(1) > 1:
+            return group
+        wanted = _WAVES * call.sms / call.tiles(self.k, Backward.tile_rows)
+        return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
+
+    def run_query_rows(self, finish: bool) -> None:
+        batch, seq_q, heads, _ = self.q.shape
+        config = tiling.query_rows(self.call.kind, finish)
+        pointers = map(address, (self.d_lse, self.delta, self.dq_sum))
+        rest = struct.pack("3P2If", *pointers, seq_q, heads, self.problem.options.scale)
+        blocks = batch * heads * -(-seq_q // config.rows)
+        launch(config, self.q.get_device(), blocks, rows(self.out), rows(self.d_out), rows(self.dq), rest)
+
+    def run_pass(self, config: Backward, tiles: int, bias_gradient: bytes = _NO_BIAS_GRADIENT) -> None:
+        of_queries, of_keys = (self.q, self.d_out), (self.k, self.v)
+        kept, streamed, dx = (of_keys, of_queries, self.dk) if config.by_keys else (of_queries, of_keys, self.dq)
+        heads_per_tile = self.q.shape[2] // dx.shape[2]
+        row_bytes = heads_per_tile * (2 * (config.dim + config.dim_v) + 4 * config.dim * config.fused)
+        launch_persistent(
+            config,
+            self.q.get_device(),
+            min(tiles, self.call.sms),
+            *(tensor_map(x, GROUP_ROWS) for x in kept),
+            *(tensor_map(y, config.block) for y in streamed),
+            rows(dx),
+            rows(self.dv),
+            bias_gradient,
+            _SAVED.pack(address(self.stats), address(self.delta), address(self.dq_sum), heads_per_tile),
+            self.call.packed(config.by_keys, config.block, row_bytes),
+        )
+
+    def bias_gradient(self) -> Tensor | None:
+        bias = self.problem.bias
+        if bias is None or not bias.requires_grad:
+            return None
+        config = tiling.bias_gradient(self.call.kind, self.problem.options, biases.gradient_bits(bias, self.q.dtype))
+        gradient = biases.Gradient(self.problem, bias, config)
+        self.run_pass(config, gradient.patches, gradient.packed)
+        return gradient.result()
+
+    def sinks_gradient(self) -> Tensor | None:
+        sinks, logits = self.problem.sinks, self.call.sinks
+        if sinks is None or logits is None or not sinks.requires_grad:
+            return None
+        # A query that saw no key has only the sink, and may have anything as its d_out.
+        blind = self.stats[..., 1] == torch.inf
+        pulls = torch.where(blind, 0 if self.d_lse is None else self.d_lse, -self.delta)
+        weights = (logits[:, None] - self.lse).exp().where(self.lse != -torch.inf, 0)
+        return (weights * pulls).sum((0, 2)).to(sinks.dtype)
+
+
+def _new_gradient(tensor: Tensor, parts: int) -> Tensor:
+    """With `parts` heads for each of the tensor's, and in its layout, which spares autograd a copy."""
+    batch, seq, heads, dim = tensor.shape
+    if tensor.stride(2) > tensor.stride(1):
+        return tensor.new_empty((batch, heads * parts, seq, dim)).transpose(1, 2)
+    return tensor.new_empty((batch, seq, heads * parts, dim))

@@ -1,0 +1,142 @@
+// The planner warp: turns tickets into tiles and their lists, and posts them.
+#pragma once
+#include "dropout.cuh"
+#include "tiles.cuh"
+
+// With BY_KEYS, a tile sums over `heads` query heads in a row. With HIDES_PADDING, rows of padding are hidden in
+// every block, for a kernel that sums over rows; elsewhere they spoil only their own results, which are not kept.
+template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class Planner {
+ public:
+  DEVICE Planner(const Call& call, Board& board, int heads = 1) : call(call), board(board), heads(heads) {
+    await_previous_kernel();  // every access of the other warps to global memory follows from a post
+  }
+
+  DEVICE void run() {
+    Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads);
+    while (true) {
+      await_request();
+      Job job = tickets.next(count == 0);
+      if (job.rank < 0) return close();
+      int head = job.head * heads;
+      // Under a causal mask, late queries and early keys are the dearest.
+      int index = BY_KEYS ? job.tiles - 1 - job.rank : job.rank;
+      if (LISTED) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
+      post(job.sequence, head, index * ROWS, 0, OPEN);
+    }
+  }
+
+  DEVICE void await_request() const { board.tile_wanted.wait(count - 1); }
+
+  // The tile from a row of a sequence, as far as it lies between two of its columns.
+  DEVICE void post(int sequence, int head, int row, int from_column, int to_column) {
+    Tile& tile = board.tiles[count];
+    if (elected()) plan(tile, sequence, head, row, from_column, to_column);
+    __syncwarp();
+    if constexpr (LISTED) post_with_list(tile);
+    else board.tiles.post(count);
+    ++count;
+  }
+
+  DEVICE void close() {
+    if (elected()) board.tiles[count].blocks = 0;
+    board.tiles.post(count);
+  }
+
+ private:
+  static constexpr int OPEN = 0x7fffffff;
+  // Blocks start at the first visible column, unless they must line up with a mask's cells or a bias's 16 bytes.
+  static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : MASKED || BIAS_BITS ? WIDTH : 1;
+
+  const Call& call;
+  Board& board;
+  const int heads;
+  u32 count = 0;   // of tiles posted
+  u32 listed = 0;  // of blocks posted
+
+  DEVICE void plan(Tile& tile, int index, int head, int row, int from_column, int to_column) const {
+    Sequence sequence(call.batch, index);
+    Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
+    Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
+    Band whole = BY_KEYS
+        ? Band{1 - sequence.upper, 1 - sequence.lower, sequence.k_start, sequence.k_length, 0, sequence.q_length}
+        : Band{sequence.lower, sequence.upper, 0, sequence.q_length, sequence.k_start, sequence.k_length};
+
+    int first_row = max(whole.first_row, row);
+    int end_row = min(whole.end_row, row + ROWS);
+    int first = max(max(whole.first_column, first_row + whole.lower), from_column);
+    int end = min(min(whole.end_column, end_row - 1 + whole.upper), to_column);
+    bool empty = end_row <= first_row || end <= first;
+    int column = empty ? from_column : u32(first) / GRAIN * GRAIN;
+
+    tile.blocks = ceil_div(end - column, WIDTH);
+    tile.band = {row + whole.lower - column, row + whole.upper - column, first_row - row, end_row - row,
+                 whole.first_column - column, whole.end_column - column};
+    tile.full = full_blocks<WIDTH>(tile.band);
+    if (HIDES_PADDING && end_row - first_row < ROWS) tile.full.count = 0;
+    int kv_head = u32(head) / call.batch.group;
+    tile.rows = {row_span.first + row, BY_KEYS ? kv_head : head, sequence.batch};
+    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, sequence.batch};
+    tile.rows_to_write = row_span.count - row;
+    tile.row = row;
+    tile.column = column;
+    if (ALIBI) tile.offset = sequence.offset;
+    if (ALIBI) tile.slope_index = max(min(index, call.batch.sequences - 1), 0) * call.scoring.slope_stride;
+    if (MASKED) tile.mask_batch = call.mask_batch[index];
+    if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
+    if (empty) make_empty(tile);
+  }
+
+  // A tile that sees nothing gets one hidden block beyond the tensor's end, which costs no memory traffic.
+  DEVICE void make_empty(Tile& tile) const {
+    tile.blocks = 1;
+    tile.full.count = 0;
+    tile.band.first_column = tile.band.end_column = 0;
+    tile.columns.row = BY_KEYS ? call.batch.seq_q : call.batch.seq_k;
+  }
+
+  // A mask's plan is read in grains of one or two cells, each of which makes one or two blocks.
+  static constexpr int CELLS_PER_GRAIN = (GRAIN + CELL - 1) / CELL;
+  static constexpr int BLOCKS_PER_GRAIN = GRAIN / WIDTH;
+
+  // One word of the tile's cells from `first` to `end`, with a bit at the first cell of each grain.
+  DEVICE uint2 grains(const Tile& tile, int word, int first, int end) const {
+    if (32 * word + 32 <= first || 32 * word >= end) return {0, 0};
+    uint2 cells = call.mask_plan.word(tile.mask_batch, BY_KEYS ? tile.columns.head : tile.rows.head, tile.row / ROWS, word);
+    if (CELLS_PER_GRAIN == 2) cells = {(cells.x | cells.x >> 1) & 0x55555555, cells.y & cells.y >> 1};
+    return {cells.x & low_bits(end - 32 * word) & ~low_bits(first - 32 * word), cells.y};
+  }
+
+  DEVICE void post_with_list(Tile& tile) {
+    static_assert(!LISTED || (ROWS == 2 * CELL && (WIDTH == 32 || WIDTH == 64 || WIDTH == 128)));
+    int first = tile.column / CELL;
+    int end = tile.band.end_column ? first + ceil_div(tile.blocks * WIDTH, CELL) : first;
+    int found = 0;
+    ROLLED for (int word = first / 32 + lane_index(); 32 * word < end; word += WARP) found += __popc(grains(tile, word, first, end).x);
+    found = __reduce_add_sync(ALL_LANES, found);
+    if (elected()) {
+      tile.blocks = found * BLOCKS_PER_GRAIN;
+      if (!found) make_empty(tile);
+    }
+    __syncwarp();
+    board.tiles.post(count);
+    if (!found) return post_block({0, false});
+
+    ROLLED for (int lowest = (end - 1) / 32 - (WARP - 1); lowest + WARP > first / 32; lowest -= WARP) {
+      uint2 own = grains(tile, lowest + lane_index(), first, end);
+      ROLLED while (u32 busy = __ballot_sync(ALL_LANES, own.x != 0)) {
+        int owner = highest_bit(busy);
+        int bit = highest_bit(own.x);
+        int cell = __shfl_sync(ALL_LANES, 32 * (lowest + owner) + bit, owner);
+        bool partial = __shfl_sync(ALL_LANES, ~own.y >> (bit & 31) & 1, owner);
+        if (lane_index() == owner) own.x ^= 1u << bit;
+        UNROLL for (int i = BLOCKS_PER_GRAIN - 1; i >= 0; --i) post_block({(cell - first) * CELL / WIDTH + i, partial});
+      }
+    }
+  }
+
+  DEVICE void post_block(Block block) {
+    board.block_taken[listed % Board::BLOCKS_AHEAD].wait(listed / Board::BLOCKS_AHEAD - 1);
+    if (elected()) board.blocks[listed] = block;
+    board.blocks.post(listed++);
+  }
+};
