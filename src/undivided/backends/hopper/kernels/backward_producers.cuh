@@ -17,8 +17,8 @@ DEVICE void stream_y(const Arguments& arguments, Shared& shared) {
       shared.y_pipe.await_free(ring);
       loader.load(shared.y[ring.slot], arguments.y, rows.at, rows.first, rows.end, full);
     };
-    if constexpr (BY_KEYS) shared.statistics[ring.slot].load(arguments.statistics, arguments.call.batch, rows.at, rows.end, full, load);
-    else load();
+    if constexpr (!BY_KEYS) load();
+    else shared.statistics[ring.slot].load(arguments.statistics, arguments.call.batch, rows.at, rows.end, full, load);
   });
 }
 

@@ -9,7 +9,7 @@ template <int WIDTH, bool BY_KEYS> struct BiasBlock {
   using Storage = Matrix<BY_KEYS ? WIDTH : GROUP_ROWS, SPREAD * (BY_KEYS ? GROUP_ROWS : WIDTH)>;
   Storage matrix;
 
-  // Calls visit(i, bias) for each of this thread's elements. The swizzle turns a step along a row into an xor.
+  // Calls visit(i, bias) for each of this thread's elements.
   template <class Visit> DEVICE void for_each(Visit visit) const {
     int lane = lane_index();
     if constexpr (BIAS_BITS == 32 && BY_KEYS) {
@@ -19,7 +19,7 @@ template <int WIDTH, bool BY_KEYS> struct BiasBlock {
     } else if constexpr (BIAS_BITS == 32) {
       u32 start = matrix.address(fragment_row(0), lane % 4 * 4);
       UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
-        float2 pair = load_pair((start ^ (i / 4 % 4 * 32)) + i / 16 * Storage::PANEL_BYTES + half_of(i) * 8 * LINE_BYTES);
+        float2 pair = load_pair(Storage::along(start, i / 4) + half_of(i) * 8 * LINE_BYTES);
         visit(i, pair.x);
         visit(i + 1, pair.y);
       }
@@ -28,7 +28,7 @@ template <int WIDTH, bool BY_KEYS> struct BiasBlock {
                           : matrix.address(warp_row() + lane % 16, lane / 16 * 8);
       UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
         u32 pairs[4];
-        load_matrices<BY_KEYS>(pairs, BY_KEYS ? start + 16 * i * LINE_BYTES : (start ^ (i % 4 * 32)) + i / 4 * Storage::PANEL_BYTES);
+        load_matrices<BY_KEYS>(pairs, BY_KEYS ? start + 16 * i * LINE_BYTES : Storage::along(start, i));
         UNROLL for (int j = 0; j < 4; ++j) {
           float2 pair = unpack(pairs[j]);
           visit(8 * i + 2 * j, pair.x);

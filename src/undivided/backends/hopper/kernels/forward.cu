@@ -232,11 +232,15 @@ class Consumer {
     const Tile& tile = shared.board.tiles[finished];
     int first = group * GROUP_ROWS;
     RowResult results[2];
-    UNROLL for (int half = 0; half < 2; ++half)
-      results[half] = totals.result(half, first + fragment_row(half) >= tile.band.end_row, arguments.call.scoring, tile.rows.head);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      bool is_padding = first + fragment_row(half) >= tile.band.end_row;
+      results[half] = totals.result(half, is_padding, arguments.call.scoring, tile.rows.head);
+    }
     if (arguments.lse) write_statistics(tile, results);
     zero_rows_if(output, {results[0].blind, results[1].blind});
-    auto pair = [&](int i) { return pack(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor); };
+    auto pair = [&](int i) {
+      return pack(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
+    };
     if (PACKED ? uniform(is_staged(tile, group)) : STAGED) shared.q[finished % Q_BUFFERS][group].write<DIM_V>(pair);
     else arguments.out.write<DIM_V>(pair, tile.rows.below(first), tile.rows_to_write - first);
     if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));

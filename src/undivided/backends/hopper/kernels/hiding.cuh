@@ -58,7 +58,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
       mask.read(visible, rows.batch, rows.head, keys, first_column, seq_q, seq_k);
       UNROLL for (int half = 0; half < 2; ++half) {
         words[half] = 0;
-        UNROLL for (int i = 0; i < WIDTH / 32; ++i) words[half] |= (visible[half][i] >> 2 * quad_lane & 0x03030303) << 2 * i;
+        UNROLL for (int i = 0; i < WIDTH / 32; ++i)
+          words[half] |= (visible[half][i] >> 2 * quad_lane & 0x03030303) << 2 * i;
       }
     } else {
       // Each lane reads the warp's 16 queries of two neighbouring keys, and hands them to the lanes that hold those.
@@ -70,7 +71,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
       UNROLL for (int i = 0; i < WORDS; ++i) {
         u32 pair = __byte_perm(visible[2 * i][0], visible[2 * i + 1][0], 0x5410);
         words[i] = 0;
-        UNROLL for (int j = 0; j < min(WIDTH / 8, 8); ++j) words[i] |= (from_quad(pair, j) >> lane_index() / 4 & 0x01010101) << j;
+        UNROLL for (int j = 0; j < min(WIDTH / 8, 8); ++j)
+          words[i] |= (from_quad(pair, j) >> lane_index() / 4 & 0x01010101) << j;
       }
     }
   }
@@ -80,7 +82,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
       int word = position / 32;
       int byte = position / 8 % 4;
       int bit = position % 8;
-      int i = BY_KEYS ? element_at(word, bit / 2 * 8 + byte * 2 + bit % 2) : element_at(byte % 2, word * 16 + bit * 2 + byte / 2);
+      int i = BY_KEYS ? element_at(word, bit / 2 * 8 + byte * 2 + bit % 2)
+                      : element_at(byte % 2, word * 16 + bit * 2 + byte / 2);
       if (i < WIDTH / 2) scores[i] = words[word] & (1u << position % 32) ? scores[i] : -INFINITY;
     }
   }

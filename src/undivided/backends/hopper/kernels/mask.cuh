@@ -29,7 +29,8 @@ struct Mask {
     if (bits.data) {
       UNROLL for (int i = 0; i < KEYS * WORDS; ++i) {
         u32 query = min(first_query + i % WORDS * 32, seq_q - 1);
-        const uint2* word = bits.of(batch, head) + query / CELL * cell_stride + min(keys[i / WORDS], seq_k - 1) * key_stride;
+        int key = min(keys[i / WORDS], seq_k - 1);
+        const uint2* word = bits.of(batch, head) + query / CELL * cell_stride + key * key_stride;
         visible[i / WORDS][i % WORDS] = __ldca(&word->x + query / 32 % 2) >> (first_query & 31);
       }
     }
@@ -38,7 +39,8 @@ struct Mask {
         int2 hidden = __ldca(intervals.of(batch, head) + i64(min(keys[key], seq_k - 1)) * intervals_per_key + n);
         int start = max(hidden.x, 0) - first_query;
         int end = max(hidden.y, 0) - first_query;
-        UNROLL for (int word = 0; word < WORDS; ++word) visible[key][word] &= low_bits(start - 32 * word) | ~low_bits(end - 32 * word);
+        UNROLL for (int word = 0; word < WORDS; ++word)
+          visible[key][word] &= low_bits(start - 32 * word) | ~low_bits(end - 32 * word);
       }
     }
   }

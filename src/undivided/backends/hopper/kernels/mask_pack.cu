@@ -15,9 +15,10 @@ struct Arguments {
 
 // A byte for each key. With ALIGNED, rows are dense and start and end at multiples of four bytes.
 DEVICE u32 load_flags(const Arguments& arguments, const unsigned char* row, int key) {
+  if constexpr (ALIGNED) return __vsetne4(*reinterpret_cast<const u32*>(row + key), 0);
   u32 flags = 0;
-  if (ALIGNED) flags = *reinterpret_cast<const u32*>(row + key);
-  else UNROLL for (int i = 0; i < KEYS; ++i) flags |= u32(row[min(key + i, arguments.seq_k - 1) * arguments.key_stride]) << 8 * i;
+  UNROLL for (int i = 0; i < KEYS; ++i)
+    flags |= u32(row[min(key + i, arguments.seq_k - 1) * arguments.key_stride]) << 8 * i;
   return __vsetne4(flags, 0);
 }
 

@@ -25,7 +25,8 @@ DEVICE void classify(const Arguments& arguments) {
 
   int key_cell = key_word * WARP + warp;
   int keys[2] = {key_cell * CELL + lane_index(), key_cell * CELL + WARP + lane_index()};
-  int cells = key_cell * CELL < arguments.seq_k ? min(ceil_div(arguments.seq_q, CELL) - int(query_word) * WARP, WARP) : 0;
+  int cells = min(ceil_div(arguments.seq_q, CELL) - int(query_word) * WARP, WARP);
+  if (key_cell * CELL >= arguments.seq_k) cells = 0;
   u32 any = 0, gaps = 0;
   _Pragma("unroll 4") for (int cell = 0; cell < cells; ++cell) {
     int first_query = (query_word * WARP + cell) * CELL;
@@ -46,7 +47,8 @@ DEVICE void classify(const Arguments& arguments) {
   word = of_keys[lane_index()];
   word = {__ballot_sync(ALL_LANES, word.x >> warp & 1), __ballot_sync(ALL_LANES, word.y >> warp & 1)};
   i64 query_cell = query_word * WARP + warp;
-  if (lane_index() == 0) arguments.by_queries.cells.of(batch, head)[query_cell * arguments.by_queries.words + key_word] = word;
+  if (lane_index() == 0)
+    arguments.by_queries.cells.of(batch, head)[query_cell * arguments.by_queries.words + key_word] = word;
 }
 
 // Ties are broken as if the mask were causal, since the call may add that.

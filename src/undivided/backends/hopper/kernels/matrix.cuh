@@ -32,6 +32,9 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     return panel(column / LINE) + row * LINE_BYTES + ((column % LINE / 8) ^ (row % 8)) * 16 + column % 8 * 2;
   }
 
+  // From an address among a row's first 16 columns, so many times 16 columns further. The swizzle makes that an xor.
+  static DEVICE u32 along(u32 address, int steps) { return (address ^ (steps % 4 * 32)) + steps / 4 * PANEL_BYTES; }
+
   // The low word of a wgmma descriptor, whose second field is the distance between panels.
   DEVICE u32 descriptor() const { return (panel(0) >> 4) + (PANEL_BYTES >> 4 << 16); }
   // What to add to it to start at another row (a multiple of 8) and column.
@@ -68,7 +71,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     u32 start = address(row, lane_index() / 16 * 8);
     UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
       u32 pairs[4] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
-      store_matrices((start ^ (i % 4 * 32)) + i / 4 * PANEL_BYTES, pairs);
+      store_matrices(along(start, i), pairs);
     }
     fence_shared_for_async();
     __syncwarp();
@@ -88,7 +91,8 @@ template <int DEPTH, int N, class A, class B> DEVICE void start_dot_rows(float (
   u32 left = a.descriptor();
   u32 right = b.descriptor();
   mma_begin();
-  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH) mma<0, 0>(result, left + A::step(0, k), right + B::step(0, k), k > 0);
+  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH)
+    mma<0, 0>(result, left + A::step(0, k), right + B::step(0, k), k > 0);
   mma_commit();
 }
 
@@ -98,13 +102,16 @@ DEVICE void start_dot_columns(float (&result)[N], const A& a, int a_column, cons
   u32 left = a.descriptor() + a_column / LINE * A::step(0, LINE);
   u32 right = b[0].descriptor() + b_column / LINE * B::step(0, LINE);
   mma_begin();
-  UNROLL for (int k = 0; k < PARTS * GROUP_ROWS; k += MMA_DEPTH)
-    mma<1, 1>(result, left + A::step(k, 0), right + k / GROUP_ROWS * (sizeof(B) >> 4) + B::step(k % GROUP_ROWS, 0), k > 0);
+  UNROLL for (int k = 0; k < PARTS * GROUP_ROWS; k += MMA_DEPTH) {
+    u32 part = k / GROUP_ROWS * (sizeof(B) >> 4);
+    mma<1, 1>(result, left + A::step(k, 0), right + part + B::step(k % GROUP_ROWS, 0), k > 0);
+  }
   mma_commit();
 }
 
 // Starts result = a b, or adds that to it, with a in registers.
-template <int N, int M, class B> DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add) {
+template <int N, int M, class B>
+DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add) {
   u32 right = b.descriptor();
   mma_begin();
   UNROLL for (int i = 0; i < M / 4; ++i) mma<1>(result, a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
@@ -145,7 +152,9 @@ struct Rows {
     return data + place.batch * batch_stride + place.row * row_stride + place.head * head_stride;
   }
 
-  DEVICE Rows from_column(int column) const { return {data + column, batch_stride, row_stride, head_stride, dim - column}; }
+  DEVICE Rows from_column(int column) const {
+    return {data + column, batch_stride, row_stride, head_stride, dim - column};
+  }
 
   // By a warpgroup: writes the first `rows` rows of a result as floats, each in the place of two elements.
   template <int N> DEVICE void write_floats(const float (&values)[N], Place place, int rows) const {

@@ -101,7 +101,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
   // One word of the tile's cells from `first` to `end`, with a bit at the first cell of each grain.
   DEVICE uint2 grains(const Tile& tile, int word, int first, int end) const {
     if (32 * word + 32 <= first || 32 * word >= end) return {0, 0};
-    uint2 cells = call.mask_plan.word(tile.mask_batch, BY_KEYS ? tile.columns.head : tile.rows.head, tile.row / ROWS, word);
+    int head = BY_KEYS ? tile.columns.head : tile.rows.head;
+    uint2 cells = call.mask_plan.word(tile.mask_batch, head, tile.row / ROWS, word);
     if (CELLS_PER_GRAIN == 2) cells = {(cells.x | cells.x >> 1) & 0x55555555, cells.y & cells.y >> 1};
     return {cells.x & low_bits(end - 32 * word) & ~low_bits(first - 32 * word), cells.y};
   }
@@ -111,7 +112,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     int first = tile.column / CELL;
     int end = tile.band.end_column ? first + ceil_div(tile.blocks * WIDTH, CELL) : first;
     int found = 0;
-    ROLLED for (int word = first / 32 + lane_index(); 32 * word < end; word += WARP) found += __popc(grains(tile, word, first, end).x);
+    ROLLED for (int word = first / 32 + lane_index(); 32 * word < end; word += WARP)
+      found += __popc(grains(tile, word, first, end).x);
     found = __reduce_add_sync(ALL_LANES, found);
     if (elected()) {
       tile.blocks = found * BLOCKS_PER_GRAIN;

@@ -26,7 +26,8 @@ DEVICE void prepare(const Arguments& arguments, Place at, int column, bool exist
     if (!exists || first + column >= arguments.out.dim) break;
     uint4 out = *reinterpret_cast<const uint4*>(arguments.out.at(at) + first + column);
     uint4 d_out = *reinterpret_cast<const uint4*>(arguments.d_out.at(at) + first + column);
-    total += dot_pairs(out.x, d_out.x) + dot_pairs(out.y, d_out.y) + dot_pairs(out.z, d_out.z) + dot_pairs(out.w, d_out.w);
+    total += dot_pairs(out.x, d_out.x) + dot_pairs(out.y, d_out.y);
+    total += dot_pairs(out.z, d_out.z) + dot_pairs(out.w, d_out.w);
   }
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
   if (!exists) return;
@@ -43,7 +44,8 @@ DEVICE void finish(const Arguments& arguments, Place at, int column) {
   float4 sums[SUM_PANELS][2];
   UNROLL for (int panel = 0; panel < SUM_PANELS; ++panel) {
     const float* row = sum_row(arguments.dq_sum, arguments.heads, arguments.seq_q, at, panel);
-    UNROLL for (int i = 0; i < 2; ++i) sums[panel][i] = reinterpret_cast<const float4*>(row + swizzled_column(column, at.row))[i];
+    UNROLL for (int i = 0; i < 2; ++i)
+      sums[panel][i] = reinterpret_cast<const float4*>(row + swizzled_column(column, at.row))[i];
   }
   UNROLL for (int panel = 0; panel < SUM_PANELS; ++panel) {
     auto scaled = [&](float low, float high) { return pack(low * arguments.scale, high * arguments.scale); };

@@ -74,7 +74,8 @@ template <int ROWS, bool BY_KEYS> class Tickets {
     if (ticket >= passed) return {0, 0, -1, 0};
     Job job = place(passed - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
     u32 pair = job.head;
-    if (BIAS_BITS && schedule.batch_first) return {int(pair % batch.sequences), int(pair / batch.sequences), job.rank, tiles};
+    if (BIAS_BITS && schedule.batch_first)
+      return {int(pair % batch.sequences), int(pair / batch.sequences), job.rank, tiles};
     return {int(pair / heads), int(pair % heads), job.rank, tiles};
   }
 
@@ -89,7 +90,8 @@ template <int ROWS, bool BY_KEYS> class Tickets {
         int queries = span_of(batch, batch.cu_seqlens_q, batch.seq_q, index).count;
         int keys = span_of(batch, batch.cu_seqlens_k, batch.seq_k, index).count;
         streamed = BY_KEYS ? queries : keys;
-        if (!sorted || pass == (streamed < LONG) + (streamed < MEDIUM)) tiles = ceil_div(BY_KEYS ? keys : queries, ROWS);
+        if (!sorted || pass == (streamed < LONG) + (streamed < MEDIUM))
+          tiles = ceil_div(BY_KEYS ? keys : queries, ROWS);
       }
       int end = passed + heads * running_sum(tiles);
       if (u32 reaching = __ballot_sync(ALL_LANES, ticket < end)) {

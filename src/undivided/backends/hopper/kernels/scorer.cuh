@@ -23,7 +23,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     if (MASKED || ALIBI || DROPOUT) head = BY_KEYS ? tile().columns.head + head_in_tile : tile().rows.head;
     if (ALIBI) slope = __ldca(call.scoring.slopes + tile().slope_index + head) / call.scoring.unit;
     if constexpr (MASKED) {
-      if (block.partial) mask_bits.read(call.mask, {first_row(), head, tile().mask_batch}, first_column(), call.batch.seq_q, call.batch.seq_k);
+      Place rows = {first_row(), head, tile().mask_batch};
+      if (block.partial) mask_bits.read(call.mask, rows, first_column(), call.batch.seq_q, call.batch.seq_k);
     }
     return block.index;
   }
@@ -81,6 +82,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   DEVICE void subtract_distances(float (&scores)[WIDTH / 2]) const {
     int offset = BY_KEYS ? -tile().offset : tile().offset;
     float distance = first_row() + fragment_row(0) + offset - first_column() - 2 * (lane_index() % 4);
-    UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = fmaf(-slope, fabsf(distance + (8 * half_of(i) - column_of(i))), scores[i]);
+    UNROLL for (int i = 0; i < WIDTH / 2; ++i)
+      scores[i] = fmaf(-slope, fabsf(distance + (8 * half_of(i) - column_of(i))), scores[i]);
   }
 };

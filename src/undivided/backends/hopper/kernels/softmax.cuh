@@ -33,7 +33,8 @@ DEVICE float quad_sum(float x) {
 }
 
 // Folds one row of a thread's scores, in two chains.
-template <int N, class Read, class Fold> DEVICE auto fold_row(const float (&scores)[N], int half, Read read, Fold fold) {
+template <int N, class Read, class Fold>
+DEVICE auto fold_row(const float (&scores)[N], int half, Read read, Fold fold) {
   auto even = read(scores[2 * half]);
   auto odd = read(scores[2 * half + 1]);
   UNROLL for (int i = 4 + 2 * half; i < N; i += 4) {

@@ -50,7 +50,7 @@ template <int QUERIES> struct alignas(8) Statistics {
     return rows;
   }
 
-  // By one warp, for `count` queries; the rest see nothing. `claim` waits until this buffer is free, while the loads fly.
+  // By one warp, for `count` queries; the rest see nothing. `claim` waits until this buffer is free.
   template <class Claim>
   DEVICE void load(const SavedStatistics& saved, const Batch& batch, Place at, int count, Barrier& full, Claim claim) {
     constexpr int EACH = ceil_div(QUERIES, WARP);

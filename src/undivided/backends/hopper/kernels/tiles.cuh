@@ -88,7 +88,8 @@ struct Streamed {
 };
 
 // A producer's loop: calls visit(streamed rows, ring) for every block and head of every tile.
-template <int WIDTH, int SLOTS, class Visit> DEVICE void stream_blocks(Board& board, int heads, bool leads, Visit visit) {
+template <int WIDTH, int SLOTS, class Visit>
+DEVICE void stream_blocks(Board& board, int heads, bool leads, Visit visit) {
   static_assert(SLOTS <= Board::MOST_STAGES);
   Ring<SLOTS> ring;
   ListReader list;
