@@ -110,8 +110,6 @@ def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Ex
     for entry in (names or _AUTOMATIC).split(","):
         name = _known("each name in UNDIVIDED_BACKENDS", entry.strip())
         reasons[name] = tuple(load(name).refusals(problem))
-        if name in ("math", "blockwise") and (problem.mask_intervals is not None or problem.mask_bits is not None):
-            reasons[name] += ("takes no Mask yet",)
         if chosen is None and not reasons[name]:
             chosen = name
             if stop_at_choice:

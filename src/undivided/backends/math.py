@@ -61,6 +61,12 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         visible = visible & (j - p <= options.right)
     if problem.mask is not None:
         visible = visible & flat_batch(problem.mask)
+    if problem.mask_intervals is not None:
+        for pair in problem.mask_intervals[:, :, None].unbind(-2):
+            visible = visible & ~((pair[..., 0] <= i) & (i < pair[..., 1]))
+    if problem.mask_bits is not None:
+        words = problem.mask_bits.expand(-1, -1, (seq_q + 63) // 64, -1)[:, :, i.flatten() // 64]
+        visible = visible & ((words >> i % 64) & 1 == 1)
 
     # Padding may hold NaN, which a weight of zero would not remove.
     sees_keys = visible.any(-1, keepdim=True)

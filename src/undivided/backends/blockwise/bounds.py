@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from undivided.backends.blockwise import masking
 from undivided.problem import Problem
 
 
@@ -18,6 +19,7 @@ class Bounds(NamedTuple):
     first: Tensor  # the query sees first <= key < stop
     stop: Tensor
     padding: Tensor | None  # broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence
+    chunk_intervals: Tensor | None  # a summary of the mask's intervals
 
 
 class _Tokens(NamedTuple):
@@ -71,4 +73,6 @@ def find_bounds(problem: Problem) -> Bounds:
     padding = None
     if problem.packed or problem.kv_lengths is not None or problem.kv_starts is not None:
         padding = (keys.place < _look_up(starts, keys.sequence)) | (keys.place >= _look_up(keys.lengths, keys.sequence))
-    return Bounds(queries.sequence, queries.place, origin, origin + position, origin + first, origin + stop, padding)
+    position, first, stop = origin + position, origin + first, origin + stop
+    chunk_intervals = masking.chunk_intervals(problem)
+    return Bounds(queries.sequence, queries.place, origin, position, first, stop, padding, chunk_intervals)

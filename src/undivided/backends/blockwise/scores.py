@@ -54,7 +54,8 @@ def capped_products(problem: Problem, scaled_q: Tensor, k: Tensor) -> Tensor:
 
 def hidden(problem: Problem, bounds: Bounds, tile: Tile) -> Tensor | None:
     """The pairs that the bounds or the mask hide, or None if there is known to be none."""
-    masked = None if problem.mask is None or tile.within_mask else ~tile.of(problem.mask)
+    visible = None if tile.within_mask else tile.mask(problem)
+    masked = None if visible is None else ~visible
     if tile.within_bounds:
         return masked
     key = _key_numbers(problem, tile)

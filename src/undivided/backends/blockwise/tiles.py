@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from undivided.backends.blockwise import masking
 from undivided.backends.blockwise.bounds import Bounds
 from undivided.problem import Problem
 
@@ -28,6 +29,12 @@ class Tile(NamedTuple):
         index = (*((self.batch,) if x.dim() == 4 else self.batch_axes), _ALL, self.rows, self.keys)
         whole = (_ALL if isinstance(part, slice) else 0 for part in index)
         return x[tuple(w if size == 1 else part for size, part, w in zip(x.shape, index, whole, strict=True))]
+
+    def mask(self, problem: Problem) -> Tensor | None:
+        """What the problem's mask, if it has one, shows of this tile."""
+        if masking.is_prepared(problem):
+            return masking.visible(problem, self.batch, self.rows, self.keys)
+        return None if problem.mask is None else self.of(problem.mask)
 
 
 class Shape(NamedTuple):
@@ -79,10 +86,15 @@ def bands(problem: Problem, shape: Shape, read: bool) -> Iterator[Tile]:
 def tiles(problem: Problem, bounds: Bounds, band: Tile, shape: Shape, read: bool) -> Iterator[Tile]:
     """The tiles of a band that are not known to be empty."""
     some, every = _read_reach(bounds, band) if read else _static_reach(problem, band)
-    for keys in _cut(max(some.start, 0), min(some.stop, problem.k.shape[1]), shape.keys):
+    some = range(max(some.start, 0), min(some.stop, problem.k.shape[1]))
+    if read and masking.is_prepared(problem):
+        ranges = masking.key_ranges(problem, bounds.chunk_intervals, band.batch, band.rows, some, shape.keys)
+    else:
+        ranges = _cut(some.start, some.stop, shape.keys)
+    for keys in ranges:
         tile = band._replace(keys=keys, within_bounds=every.start <= keys.start and keys.stop <= every.stop)
-        if read and problem.mask is not None:
-            lowest, highest = torch.aminmax(tile.of(problem.mask).view(torch.uint8))
+        if read and (visible := tile.mask(problem)) is not None:
+            lowest, highest = torch.aminmax(visible.view(torch.uint8))
             if not highest:
                 continue
             tile = tile._replace(within_mask=bool(lowest))
