@@ -139,6 +139,9 @@ def _lengths():
     yield "kv_starts-past_the_length", Case(kv_starts=(100, 30), kv_lengths=(50, 31))
     yield "left_padded", Case(batch=4, seq_q=210, kv_starts=lengths, causal=True)
     yield "left_padded-queries_too", Case(batch=4, seq_q=210, kv_starts=lengths, causal=True, left_padded_queries=True)
+    padded = Case(batch=4, seq_q=210, kv_starts=lengths, causal=True, left_padded_queries=True)
+    yield "left_padded-queries_too-deterministic", replace(padded, deterministic=True)
+    yield "left_padded-queries_too-bias", replace(padded, bias="1hqk")
     yield "all_lengths", Case(q_lengths=(140, 9), kv_lengths=(200, 131), kv_starts=(3, 128), window=(100, 20))
 
 

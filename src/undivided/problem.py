@@ -98,7 +98,8 @@ class Result(NamedTuple):
     """What `forward` returns, and `backward` of the same back end gets back."""
 
     out: Tensor  # (batch, Sq, heads, V's dim)
-    lse: Tensor | None  # (batch, heads, Sq); may be None unless `return_lse` or `needs_grad`
+    # (batch, heads, Sq); may be None unless `return_lse` or `needs_grad`. Padding gets the sink, or -inf.
+    lse: Tensor | None
     # Contiguous (batch, heads, Sq, 2) in the LSE's dtype, for a back end that needs more than the rounded LSE to
     # rebuild the probabilities: a row's maximum and the log of its sum, kept apart, in that back end's own units.
     stats: Tensor | None = None

@@ -233,7 +233,7 @@ class Consumer {
     int first = group * GROUP_ROWS;
     RowResult results[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      bool is_padding = first + fragment_row(half) >= tile.band.end_row;
+      bool is_padding = !tile.band.has_row(first + fragment_row(half));
       results[half] = totals.result(half, is_padding, arguments.call.scoring, tile.rows.head);
     }
     if (arguments.lse) write_statistics(tile, results);

@@ -11,6 +11,7 @@ struct Band {
   int first_column, end_column;
 
   DEVICE bool has_row(int row) const { return (first_row <= row) & (row < end_row); }
+  DEVICE Band transposed() const { return {1 - upper, 1 - lower, first_column, end_column, first_row, end_row}; }
 };
 
 // The blocks of a tile that need no mask.

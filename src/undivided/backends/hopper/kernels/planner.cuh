@@ -57,9 +57,10 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     Sequence sequence(call.batch, index);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
-    Band whole = BY_KEYS
-        ? Band{1 - sequence.upper, 1 - sequence.lower, sequence.k_start, sequence.k_length, 0, sequence.q_length}
-        : Band{sequence.lower, sequence.upper, 0, sequence.q_length, sequence.k_start, sequence.k_length};
+    // The first queries may see no key, as under left padding. They count as padding too.
+    int q_start = max(sequence.k_start + 1 - sequence.upper, 0);
+    Band whole = {sequence.lower, sequence.upper, q_start, sequence.q_length, sequence.k_start, sequence.k_length};
+    if (BY_KEYS) whole = whole.transposed();
 
     int first_row = max(whole.first_row, row);
     int end_row = min(whole.end_row, row + ROWS);
