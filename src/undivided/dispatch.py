@@ -81,9 +81,9 @@ def candidates(backend: str | None) -> str:
 
 def choose(problem: Problem, names: str) -> tuple[str, Backend]:
     """The first candidate that accepts the problem, and its name. An empty problem gets a nameless stand-in."""
-    # All that a refusal may depend on. K's shape follows from those of Q and V.
-    q = problem.q
-    key: tuple[Hashable, ...] = (names, problem.options, q.dtype, q.device, q.shape, problem.v.shape)
+    # All that a refusal may depend on. K's dtype and shape follow from those of Q and V.
+    q, v = problem.q, problem.v
+    key: tuple[Hashable, ...] = (names, problem.options, q.dtype, q.device, q.shape, v.dtype, v.shape)
     for tensor in problem[4:]:
         if tensor is not None:
             key += tuple(None if t is None else (t.shape, t.dtype, t.requires_grad) for t in problem[4:])
@@ -131,6 +131,7 @@ def _kind(problem: Problem) -> str:
     """A call in words, without the sizes and values that change from step to step."""
     q, k, v, options = problem.q, problem.k, problem.v, problem.options
     features = {
+        "FP8 K and V": k.dtype != q.dtype,
         f"V head size {v.shape[3]}": v.shape[3] != q.shape[3],
         f"{k.shape[2]} KV heads": k.shape[2] != q.shape[2],
         "causal": options.right == 0,

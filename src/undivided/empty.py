@@ -8,7 +8,8 @@ from undivided.problem import Gradients, Problem, Result
 
 def applies(problem: Problem) -> bool:
     offsets = problem.cu_seqlens_q
-    return problem.q.numel() == 0 or problem.k.numel() == 0 or (offsets is not None and offsets.shape[0] == 1)
+    no_keys = problem.k.numel() == 0 or problem.seq_k == 0
+    return problem.q.numel() == 0 or no_keys or (offsets is not None and offsets.shape[0] == 1)
 
 
 def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FP8 = torch.float8_e4m3fn
+
 
 class Options(NamedTuple):
     """The part of a call that is not a tensor. Hashable, so that a back end can key a launch plan by it."""
@@ -34,6 +36,8 @@ class Problem(NamedTuple):
     q, k and v are (batch, seq, heads, dim) with any strides. Packed sequences have batch 1 and `cu_seqlens_*`; the
     "per sequence" tensors then have one entry for each of them. Integer tensors are contiguous int32, and their
     values are unchecked on a GPU.
+
+    k and v have one dtype: that of q, or `FP8` under a 16-bit q. A call with FP8 or pages never needs a gradient.
     """
 
     q: Tensor
@@ -57,9 +61,16 @@ class Problem(NamedTuple):
     kv_lengths: Tensor | None = None  # per sequence, counted from key 0
     kv_starts: Tensor | None = None  # per sequence
     q_offsets: Tensor | None = None  # per sequence: p = i + q_offsets[b]
-    cu_seqlens_q: Tensor | None = None  # (sequences + 1,); both are given or neither
+    cu_seqlens_q: Tensor | None = None  # (sequences + 1,); both are given or neither, except with `block_table`
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None  # an int64 scalar, given when dropout > 0
+    # (sequences, most pages). With it, k and v are (pages, page size, kv heads, dim), key j of sequence b is slot
+    # j % page size of page [b, j // page size], `kv_lengths` is given, and `cu_seqlens_k` is not.
+    block_table: Tensor | None = None
+    # Contiguous float32 (sequences|1, kv heads|1), and only for an FP8 tensor: real value = FP8 value * factor.
+    descale_q: Tensor | None = None
+    descale_k: Tensor | None = None
+    descale_v: Tensor | None = None
 
     @staticmethod
     def of(options: Options, tensors: Sequence[Any]) -> "Problem":
@@ -75,16 +86,27 @@ class Problem(NamedTuple):
         return self.cu_seqlens_q is not None
 
     @property
+    def seq_k(self) -> int:
+        """The number of logical key slots, which masks and biases index."""
+        return self.k.shape[1] if self.block_table is None else self.block_table.shape[1] * self.k.shape[1]
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q.dtype is FP8 else self.q.dtype
+
+    @property
     def lse_dtype(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
     def new_out(self) -> Tensor:
         """An uninitialised (batch, Sq, heads, V's dim) output that is contiguous in the caller's layout."""
-        batch, seq, heads, _ = self.q.shape
+        q = self.q
+        batch, seq, heads, _ = q.shape
         dim = self.v.shape[3]
         if self.options.heads_first:
-            return self.q.new_empty_strided((batch, seq, heads, dim), (heads * seq * dim, dim, seq * dim, 1))
-        return self.q.new_empty((batch, seq, heads, dim))
+            strides = heads * seq * dim, dim, seq * dim, 1
+            return q.new_empty_strided((batch, seq, heads, dim), strides, dtype=self.out_dtype)
+        return q.new_empty((batch, seq, heads, dim), dtype=self.out_dtype)
 
     def new_lse(self) -> Tensor:
         batch, seq, heads, _ = self.q.shape

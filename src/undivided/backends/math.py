@@ -7,11 +7,14 @@ from torch import Tensor
 
 from undivided.backends import dropout
 from undivided.backends.precision import cast_bias, without_autocast
-from undivided.problem import Gradients, Problem, Result
+from undivided.problem import FP8, Gradients, Problem, Result
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    yield from ()
+    if problem.block_table is not None:
+        yield "takes no paged cache"
+    if problem.k.dtype is FP8:
+        yield "takes no FP8"
 
 
 def forward(problem: Problem) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from undivided.devices import Gpu
-from undivided.problem import Problem
+from undivided.problem import FP8, Problem
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 MAX_GRID = 65535  # the batch and the heads are a launch grid's y and z
@@ -29,7 +29,7 @@ def diagonals(problem: Problem) -> tuple[int | None, int | None] | None:
     options = problem.options
     if options.left is None and options.right is None:
         return None, None
-    seq_q, seq_k = problem.q.shape[1], problem.k.shape[1]
+    seq_q, seq_k = problem.q.shape[1], problem.seq_k
     offset = options.q_offset
     if problem.packed or problem.q_offsets is not None:
         return None
@@ -53,6 +53,10 @@ def option_refusals(problem: Problem) -> Iterator[str]:
         yield "takes no sinks"
     if problem.mask_intervals is not None or problem.mask_bits is not None:
         yield "takes no Mask, which it would have to make dense"
+    if problem.block_table is not None:
+        yield "takes no paged cache"
+    if problem.k.dtype is FP8:
+        yield "takes no FP8"
 
 
 def gpu_refusals(problem: Problem, gpu: Gpu, capability: tuple[int, int]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import torch
 from undivided import devices, jit
 from undivided.backends.hopper.gradients import backward
 from undivided.backends.hopper.outputs import forward
-from undivided.problem import Problem
+from undivided.problem import FP8, Problem
 
 __all__ = ["backward", "forward", "refusals"]
 
@@ -25,6 +25,10 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield obstacle
     if q.dtype not in _DTYPES:
         yield f"takes float16 and bfloat16, not {q.dtype}"
+    if problem.block_table is not None:
+        yield "takes no paged cache"
+    if problem.k.dtype is FP8:
+        yield "takes no FP8"
     batch, seq_q, heads, dim = q.shape
     _, seq_k, _, dim_v = problem.v.shape
     if dim % 8 or dim_v % 8 or dim > 256 or dim_v > 256:
