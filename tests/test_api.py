@@ -34,7 +34,8 @@ def problem_of(q, k, v, **options):
 
 
 def test_public_names():
-    assert sorted(ud.__all__) == ["attention", "attention_varlen", "explain", "masks", "merge", "use_backends"]
+    calls = ["attention", "attention_varlen", "attention_with_cache"]
+    assert sorted(ud.__all__) == [*calls, "explain", "masks", "merge", "quantize_fp8", "use_backends", "write_cache"]
 
 
 def test_dense_and_packed_calls_share_their_options():

@@ -1,9 +1,20 @@
 """Fused, exact attention for PyTorch, with nothing to build."""
 
 from undivided import masks
-from undivided.api import attention, attention_varlen, explain
+from undivided.api import attention, attention_varlen, attention_with_cache, explain, write_cache
 from undivided.dispatch import use_backends
 from undivided.merging import merge
+from undivided.quantizing import quantize_fp8
 
 __version__ = "0.1.0"
-__all__ = ["attention", "attention_varlen", "explain", "masks", "merge", "use_backends"]
+__all__ = [
+    "attention",
+    "attention_varlen",
+    "attention_with_cache",
+    "explain",
+    "masks",
+    "merge",
+    "quantize_fp8",
+    "use_backends",
+    "write_cache",
+]

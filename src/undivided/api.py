@@ -6,8 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from undivided import arguments, dispatch, execution
+from undivided import arguments, cache_arguments, dispatch, execution
 from undivided.masks import Mask
+
+Descale = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def attention(
@@ -29,6 +31,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    descale: Descale | None = None,
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
@@ -55,6 +58,8 @@ def attention(
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * abs(p - j).
         sinks: (heads,). One more logit for every query, whose value is zero. It gets a gradient.
         dropout: The probability of dropping a weight. It follows PyTorch's generator.
+        descale: For those of (q, k, v) that are float8_e4m3fn, a scalar tensor or (batch, kv heads): the real value is
+            the FP8 value times it. k and v may be FP8 under a 16-bit q. FP8 q gives bfloat16. FP8 has no gradient.
         return_lse: Also return the natural log-sum-exp of each query's scores. It is differentiable.
         deterministic: Ask for bit-identical gradients. None follows `torch.use_deterministic_algorithms`.
         backend: Force one back end. If it cannot run the call, the error gives its reasons.
@@ -63,7 +68,7 @@ def attention(
         The output, (batch..., Sq, heads, V's dim) and contiguous. With `return_lse`, a pair of it and the LSE,
         (batch..., heads, Sq) in float32 (float64 for float64 inputs).
     """
-    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic
+    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
     problem = arguments.dense(q, k, v, q_lengths, kv_lengths, kv_starts, layout, mask, bias, shared)
     out, lse = execution.run(problem, dispatch.candidates(backend))
     if layout == "bhsd":
@@ -84,6 +89,7 @@ def attention_varlen(
     cu_seqlens_k: Tensor | None = None,
     *,
     kv_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     causal: bool | Literal["top_left"] = False,
@@ -94,6 +100,7 @@ def attention_varlen(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    descale: Descale | None = None,
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
@@ -107,14 +114,18 @@ def attention_varlen(
         cu_seqlens_q: (sequences + 1,) offsets into q, rising from 0. Tokens past the last one are padding.
         cu_seqlens_k: The same for k and v. By default `cu_seqlens_q`.
         kv_lengths: (sequences,) integers, to use only the first keys of each sequence.
+        block_table: (sequences, most pages) integers. With it, k and v are caches of (pages, page size, kv heads, dim),
+            and `kv_lengths`, which counts this step's tokens too, replaces `cu_seqlens_k`. See `write_cache`.
         max_seqlen_q: An optional upper bound on the query lengths.
         max_seqlen_k: The same for the keys.
 
     Returns:
         The output, (tokens, heads, V's dim). With `return_lse`, a pair of it and the LSE, (heads, tokens).
     """
-    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic
-    problem = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths, max_seqlen_q, max_seqlen_k, shared)
+    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
+    problem = arguments.packed(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table, max_seqlen_q, max_seqlen_k, shared
+    )
     out, lse = execution.run(problem, dispatch.candidates(backend))
     if not return_lse:
         return out.squeeze(0).contiguous()
@@ -122,17 +133,96 @@ def attention_varlen(
     return out.squeeze(0).contiguous(), lse.squeeze(0).contiguous()
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatch.Explanation:
+def attention_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_lengths: Tensor,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    block_table: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    causal: bool | Literal["top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: int | Tensor | None = None,
+    mask: Tensor | Mask | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    descale: Descale | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Append k and v to a cache in place, then attend to it. The other options are those of `attention`.
+
+    Positions count from the length after the append, and a mask or bias indexes the logical slots.
+
+    Args:
+        q: (batch, Sq, heads, dim).
+        k_cache: (batch, capacity, kv heads, dim), or (pages, page size, kv heads, dim) with `block_table`.
+        v_cache: Likewise, with V's dim. It may be a view of `k_cache`, as in latent attention.
+        cache_lengths: (batch,) integers: the tokens in the cache before the append. It is not modified.
+        k: (batch, new tokens, kv heads, dim), or None to append nothing. An FP8 cache gets k over its `descale`.
+        v: Likewise.
+        block_table: (batch, most pages) integers: key j of sequence b lies in page [b, j // page size]. Entries past
+            the length or outside every query's window may hold anything.
+        kv_starts: (batch,) integers. Earlier keys are padding.
+
+    Returns:
+        What `attention` returns.
+    """
+    shared = causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
+    problem, job = cache_arguments.cached(
+        q, k_cache, v_cache, cache_lengths, k, v, block_table, kv_starts, mask, bias, shared
+    )
+    candidates = dispatch.candidates(backend)
+    if job is not None:
+        problem = problem._replace(kv_lengths=execution.append(job, before=(problem, candidates)))
+    out, lse = execution.run(problem, candidates)
+    if not return_lse:
+        return out.contiguous()
+    assert lse is not None
+    return out.contiguous(), lse.contiguous()
+
+
+def write_cache(
+    k_cache: Tensor, v_cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, *, descale: Descale | None = None
+) -> None:
+    """Write packed tokens into their slots of a cache, in place, as `attention_varlen` with `block_table` needs.
+
+    Args:
+        k_cache: (pages, page size, kv heads, dim). A cache without pages counts as one page for each sequence.
+        v_cache: Likewise, with V's dim. It may be a view of `k_cache`.
+        slots: (tokens,) distinct integers, each page * page size + the place in the page. -1 skips a token.
+        k: (tokens, kv heads, dim).
+        v: (tokens, kv heads, V's dim).
+        descale: For an FP8 cache, the triple that attention gets. The factors of k and v are scalar tensors or
+            broadcast to (tokens, kv heads); that of q is not used.
+    """
+    execution.append(cache_arguments.slotted(k_cache, v_cache, slots, k, v, descale))
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, /, **options: Any) -> dispatch.Explanation:
     """Say which back end a call would take, and why not the others, without running it.
 
-    The options are those of `attention`, or of `attention_varlen` if `cu_seqlens_q` is among them.
+    The options are those of `attention`, or of `attention_varlen` if `cu_seqlens_q` is among them, or of
+    `attention_with_cache` if `cache_lengths` is.
     """
-    packed = "cu_seqlens_q" in options
-    call = inspect.signature(attention_varlen if packed else attention).bind(q, k, v, **options)
+    packed, cached = "cu_seqlens_q" in options, "cache_lengths" in options
+    function: Any = attention_varlen if packed else attention_with_cache if cached else attention
+    call = inspect.signature(function).bind(q, k, v, **options)
     call.apply_defaults()
     given = call.arguments
     backend, shared = given.pop("backend"), tuple(given.pop(name) for name in arguments.SHARED)
-    problem = (arguments.packed if packed else arguments.dense)(**given, shared=shared)
+    if cached:
+        problem = cache_arguments.cached(**given, shared=shared)[0]
+    else:
+        problem = (arguments.packed if packed else arguments.dense)(**given, shared=shared)
     if problem.options.dropout:
         problem = problem._replace(seed=q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
     return dispatch.explain(problem, dispatch.candidates(backend))

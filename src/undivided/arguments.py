@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from undivided import checks
-from undivided.checks import FLOATS, INTEGERS, MAX_POSITION
+from undivided.checks import FLOATS, INPUTS, INTEGERS, MAX_POSITION
 from undivided.masks.mask import Mask, attach
-from undivided.problem import Options, Problem
+from undivided.problem import FP8, Options, Problem
 
 # The options of every public call, which travel as one tuple in this order. A named tuple would add a microsecond.
 SHARED = (
     "causal", "window", "q_offset", "scale", "softcap",
-    "alibi_slopes", "sinks", "dropout", "return_lse", "deterministic",
+    "alibi_slopes", "sinks", "dropout", "descale", "return_lse", "deterministic",
 )  # fmt: skip
 Shared = tuple[Any, ...]
+
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def dense(
@@ -37,13 +39,13 @@ def dense(
     if rank < 4 or k.ndim != rank or v.ndim != rank:
         axes = "heads, seq" if heads_first else "seq, heads"
         raise ValueError(
-            f"q, k and v must each have shape (batch..., {axes}, dim), got {_shapes(q, k, v)}; "
+            f"q, k and v must each have shape (batch..., {axes}, dim), got {checks.shapes(q, k, v)}; "
             "attention_varlen takes packed (tokens, heads, dim)"
         )
     batch = tuple(q.shape)[:-3]
     if rank > 4:
         if k.shape[:-3] != batch or v.shape[:-3] != batch:
-            raise ValueError(f"q, k and v must have the same batch axes, got {_shapes(q, k, v)}")
+            raise ValueError(f"q, k and v must have the same batch axes, got {checks.shapes(q, k, v)}")
         q, k, v = q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4)
     if heads_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -52,13 +54,11 @@ def dense(
     tensors = {}
     for name, value in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts)):
         if value is not None:
-            tensors[name] = _per_sequence(name, value, batch, q.device)
+            tensors[name] = per_sequence(name, value, batch, q.device)
     if mask is None and bias is None:
-        return _problem(shared, q, k, v, batch, tensors, heads_first, ())
-    if mask is not None and not isinstance(mask, (Tensor, Mask)):
-        raise TypeError(f"mask must be a boolean tensor or a Mask from undivided.masks, got {type(mask).__name__}")
-    per_score, batch_shape = _per_score(None if isinstance(mask, Mask) else mask, bias, batch, q, k)
-    problem = _problem(shared, q, k, v, batch, {**tensors, **per_score}, heads_first, batch_shape)
+        return with_options(shared, q, k, v, batch, tensors, heads_first, ())
+    scores, batch_shape = per_score(mask, bias, batch, q, k.shape[1])
+    problem = with_options(shared, q, k, v, batch, {**tensors, **scores}, heads_first, batch_shape)
     return attach(mask, problem, batch) if isinstance(mask, Mask) else problem
 
 
@@ -69,15 +69,28 @@ def packed(
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None,
     kv_lengths: Tensor | None,
+    block_table: Tensor | None,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
     shared: Shared,
 ) -> Problem:
-    q, k, v = _qkv(q, k, v)
-    if q.ndim != 3 or k.ndim != 3 or v.ndim != 3:
-        raise ValueError(f"q, k and v must each have shape (tokens, heads, dim), got {_shapes(q, k, v)}")
-    q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
-    checks.qkv_sizes(q, k, v)
+    if block_table is None:
+        q, k, v = _qkv(q, k, v)
+        if q.ndim != 3 or k.ndim != 3 or v.ndim != 3:
+            raise ValueError(f"q, k and v must each have shape (tokens, heads, dim), got {checks.shapes(q, k, v)}")
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    else:
+        q = query_of_cache(q, k, v, ("q", "k", "v"))
+        if q.ndim != 3 or k.ndim != 4 or v.ndim != 4:
+            raise ValueError(
+                "with block_table, q must have shape (tokens, heads, dim) and k and v each "
+                f"(pages, page size, kv heads, dim), got {checks.shapes(q, k, v)}"
+            )
+        if kv_lengths is None or cu_seqlens_k is not None:
+            got = "no kv_lengths" if cu_seqlens_k is None else "cu_seqlens_k"
+            raise ValueError(f"block_table goes with kv_lengths in place of cu_seqlens_k, got {got}")
+    q = q.unsqueeze(0)
+    checks.qkv_sizes(q, k, v, paged=block_table is not None)
 
     device = q.device
     cu_q = checks.tensor("cu_seqlens_q", cu_seqlens_q, INTEGERS, device)
@@ -88,20 +101,24 @@ def packed(
         cu_k = _int32(checks.tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device))
         checks.shape("cu_seqlens_k", cu_k, "(sequences + 1,)", cu_q.shape)
 
-    batch = (cu_q.shape[0] - 1,)
-    tensors = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+    batch, seq_k = (cu_q.shape[0] - 1,), k.shape[1]
+    if block_table is None:
+        tensors = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+    else:
+        tensors = {"cu_seqlens_q": cu_q, "block_table": table(block_table, batch[0], device)}
+        seq_k = seq_k * block_table.shape[1]
     if kv_lengths is not None:
-        tensors["kv_lengths"] = _per_sequence("kv_lengths", kv_lengths, batch, device)
+        tensors["kv_lengths"] = per_sequence("kv_lengths", kv_lengths, batch, device)
     if max_seqlen_q is not None:
         max_seqlen_q = _bound("max_seqlen_q", max_seqlen_q, q.shape[1])
     if max_seqlen_k is not None:
-        max_seqlen_k = _bound("max_seqlen_k", max_seqlen_k, k.shape[1])
-    elif cu_seqlens_k is None:
+        max_seqlen_k = _bound("max_seqlen_k", max_seqlen_k, seq_k)
+    elif cu_seqlens_k is None and block_table is None:
         max_seqlen_k = max_seqlen_q
-    return _problem(shared, q, k, v, batch, tensors, False, (), max_seqlen_q, max_seqlen_k)
+    return with_options(shared, q, k, v, batch, tensors, False, (), max_seqlen_q, max_seqlen_k)
 
 
-def _problem(
+def with_options(
     shared: Shared,
     q: Tensor,
     k: Tensor,
@@ -113,8 +130,10 @@ def _problem(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
 ) -> Problem:
-    """Add the options that dense and packed calls share."""
-    causal, window, offset, scale, softcap, alibi_slopes, sinks, dropout, return_lse, deterministic = shared
+    """Add the options that all calls share."""
+    causal, window, offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic = shared
+    if descale is not None:
+        tensors |= factors(descale, q, k, v, batch)
     if sinks is not None:
         tensors["sinks"] = checks.tensor("sinks", sinks, FLOATS, q.device)
         checks.shape("sinks", tensors["sinks"], "(heads,)", (q.shape[2],))
@@ -125,7 +144,7 @@ def _problem(
     if offset is None:
         offset = 0 if causal == "top_left" else None
     elif isinstance(offset, Tensor):
-        tensors["q_offsets"] = _per_sequence("q_offset", offset, batch, q.device)
+        tensors["q_offsets"] = per_sequence("q_offset", offset, batch, q.device)
         offset = None
     else:
         left, right, offset = _near(left, right, checks.integer("q_offset", offset), "alibi_slopes" in tensors)
@@ -165,25 +184,40 @@ def _problem(
         max_seqlen_k,
         batch_shape,
     )
-    return Problem(q, k, v, options, **tensors)
+    problem = Problem(q, k, v, options, **tensors)
+    if needs_grad and options.needs_grad:
+        checks.differentiable(problem)
+    return problem
 
 
 def _qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         for name, value in (("q", q), ("k", k), ("v", v)):
-            checks.tensor(name, value, FLOATS)
+            checks.tensor(name, value, INPUTS)
     if q.is_nested:
         raise TypeError("q must be a plain tensor, got a nested one; pass its values() to attention_varlen")
-    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = (t.to(dtype) if t.dtype in _AUTOCAST else t for t in (q, k, v))
     checks.qkv_types(q, k, v)
     return q, k, v
 
 
-def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:
-    return f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+def query_of_cache(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...]) -> Tensor:
+    """As `_qkv`, but autocast must not copy a cache, so q follows the cache instead."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        for name, value in zip(names, (q, k, v), strict=True):
+            checks.tensor(name, value, INPUTS)
+    if (dtype := autocast_dtype(q)) is not None and q.dtype in _AUTOCAST:
+        q = q.to(k.dtype if k.dtype in _AUTOCAST else dtype)
+    checks.qkv_types(q, k, v)
+    return q
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
 
 
 def _window(causal: object, window: object) -> tuple[int | None, int | None]:
@@ -222,10 +256,42 @@ def _int32(value: Tensor) -> Tensor:
     return value.contiguous()
 
 
-def _per_sequence(name: str, value: object, batch: tuple[int, ...], device: torch.device) -> Tensor:
+def per_sequence(name: str, value: object, batch: tuple[int, ...], device: torch.device) -> Tensor:
     entries = checks.tensor(name, value, INTEGERS, device)
     checks.shape(name, entries, "(batch,)", batch)
-    return _int32(entries.flatten())
+    return _int32(entries if len(batch) == 1 else entries.flatten())
+
+
+def table(value: object, sequences: int, device: torch.device) -> Tensor:
+    entries = checks.tensor("block_table", value, INTEGERS, device)
+    if entries.ndim != 2 or entries.shape[0] != sequences:
+        raise ValueError(f"block_table must have shape (batch = {sequences}, most pages), got {tuple(entries.shape)}")
+    return _int32(entries)
+
+
+def factors(
+    descale: object, q: Tensor | None, k: Tensor, v: Tensor, batch: tuple[int, ...], axis: str = "batch"
+) -> dict[str, Tensor]:
+    """The `descale_*` fields of a Problem. Without q, its entry is passed over."""
+    if not isinstance(descale, (tuple, list)) or len(descale) != 3:
+        got = f"{len(descale)} entries" if isinstance(descale, (tuple, list)) else type(descale).__name__
+        raise TypeError(f"descale must be a triple (q, k, v) of tensors or None, got {got}")
+    heads, tensors = k.shape[2], {}
+    allowed = (), (*batch, heads), (1, heads), (heads,), (*batch, 1), (1, 1), (1,)
+    for letter, x, value in zip("qkv", (q, k, v), descale, strict=True):
+        if x is None or value is None:
+            continue
+        name = f"the descale of {letter}"
+        checks.tensor(name, value, FLOATS, x.device)
+        if x.dtype is not FP8:
+            raise ValueError(f"{name} must be None unless {letter} is {FP8}, got a factor for {x.dtype}")
+        if value.shape not in allowed:
+            wanted = f"({axis}, kv heads) = {(*batch, heads)}"
+            raise ValueError(f"{name} must be a scalar or broadcast to {wanted}, got {tuple(value.shape)}")
+        if value.ndim != 2:
+            value = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+        tensors[f"descale_{letter}"] = value.float().contiguous()
+    return tensors
 
 
 def _slopes(value: object, batch: tuple[int, ...], q: Tensor) -> Tensor:
@@ -236,11 +302,15 @@ def _slopes(value: object, batch: tuple[int, ...], q: Tensor) -> Tensor:
     return slopes.reshape(-1, heads)
 
 
-def _per_score(
-    mask: Tensor | None, bias: Tensor | None, batch: tuple[int, ...], q: Tensor, k: Tensor
+def per_score(
+    mask: Tensor | Mask | None, bias: Tensor | None, batch: tuple[int, ...], q: Tensor, seq_k: int
 ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
     """The mask and the bias, unexpanded, and the batch axes if they have to keep them."""
-    full = (*batch, q.shape[2], q.shape[1], k.shape[1])
+    if isinstance(mask, Mask):
+        mask = None  # it is attached to the finished problem
+    elif mask is not None and not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a boolean tensor or a Mask from undivided.masks, got {type(mask).__name__}")
+    full = (*batch, q.shape[2], q.shape[1], seq_k)
     tensors = {}
     for name, value, dtypes in (("mask", mask, (torch.bool,)), ("bias", bias, FLOATS)):
         if value is not None:

@@ -2,17 +2,16 @@
 
 import math
 import numbers
-import os
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from undivided.problem import Problem
+from undivided.problem import FP8, Problem
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INPUTS = (*FLOATS, FP8)
 INTEGERS = (torch.int32, torch.int64)
 # Positions and lengths stay within this and window sides within twice this, so that their sums fit in int32.
 MAX_POSITION = 2**29
@@ -70,20 +69,30 @@ def heads_first(layout: str) -> bool:
 
 def qkv_types(q: Tensor, k: Tensor, v: Tensor) -> None:
     dtype, device = q.dtype, q.device
-    if dtype not in FLOATS:
-        tensor("q", q, FLOATS)
-    if k.dtype is not dtype or v.dtype is not dtype:
-        raise TypeError(f"q, k and v must have one dtype, got {dtype}, {k.dtype} and {v.dtype}")
+    if dtype not in INPUTS:
+        tensor("q", q, INPUTS)
+    if (k.dtype is not dtype or v.dtype is not dtype) and not (k.dtype is v.dtype is FP8 and dtype.itemsize == 2):
+        raise TypeError(
+            f"q, k and v must have one dtype, got {dtype}, {k.dtype} and {v.dtype}; "
+            f"the one exception is {FP8} for both k and v under a 16-bit q"
+        )
     if k.device != device or v.device != device:
         raise ValueError(f"q, k and v must be on one device, got {device}, {k.device} and {v.device}")
 
 
-def qkv_sizes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def shapes(q: Tensor, k: Tensor, v: Tensor) -> str:
+    return f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+
+
+def qkv_sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool = False) -> None:
     """For tensors that are (batch, seq, heads, dim) by now."""
     batch, _, heads, dim = q.shape
     k_batch, k_seq, k_heads, k_dim = k.shape
     v_batch, v_seq, v_heads, v_dim = v.shape
-    if k_batch != batch or v_batch != batch:
+    if paged:
+        if k_batch != v_batch:
+            raise ValueError(f"k and v must have the same number of pages, got {k_batch} and {v_batch}")
+    elif k_batch != batch or v_batch != batch:
         raise ValueError(f"q, k and v must have the same batch size, got {batch}, {k_batch} and {v_batch}")
     if k_seq != v_seq:
         raise ValueError(f"k and v must have the same number of tokens, got {k_seq} and {v_seq}")
@@ -100,43 +109,10 @@ def qkv_sizes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"the head sizes of q and v must be at least 1, got {dim} and {v_dim}")
 
 
-def values(problem: Problem) -> None:
-    """Check lengths and offsets, where reading them makes nobody wait or the user has asked for it."""
-    if not problem.q.is_cpu:
-        if os.environ.get("UNDIVIDED_CHECK") != "1":
-            return
-        if problem.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
-    batch, seq_q = problem.q.shape[:2]
-    seq_k = problem.k.shape[1]
-    room = [seq_k] * batch
-    if problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None:
-        _offsets("q", problem.cu_seqlens_q, seq_q, problem.options.max_seqlen_q)
-        room = _offsets("k", problem.cu_seqlens_k, seq_k, problem.options.max_seqlen_k)
-    _within("q_lengths", problem.q_lengths, 0, [seq_q] * len(room))
-    _within("kv_lengths", problem.kv_lengths, 0, room)
-    _within("kv_starts", problem.kv_starts, 0, room)
-    _within("q_offset", problem.q_offsets, -MAX_POSITION, [MAX_POSITION] * len(room))
-
-
-def _within(name: str, entries: Tensor | None, low: int, highs: list[int]) -> None:
-    if entries is not None:
-        for index, (value, high) in enumerate(zip(entries.tolist(), highs, strict=True)):
-            if not low <= value <= high:
-                raise ValueError(f"{name}[{index}] must be between {low} and {high}, got {value}")
-
-
-def _offsets(side: str, cu_seqlens: Tensor, tokens: int, bound: int | None) -> list[int]:
-    """Returns the sequences' lengths."""
-    name, offsets = f"cu_seqlens_{side}", cu_seqlens.tolist()
-    lengths = [end - start for start, end in pairwise(offsets)]
-    if offsets[0] != 0:
-        raise ValueError(f"{name} must start at 0, got {offsets[0]}")
-    for index, length in enumerate(lengths):
-        if length < 0:
-            raise ValueError(f"{name} must never decrease, got {offsets[index]} then {offsets[index + 1]}")
-    if offsets[-1] > tokens:
-        raise ValueError(f"{name} must end within the {tokens} tokens of {side}, got {offsets[-1]}")
-    if bound is not None and max(lengths, default=0) > bound:
-        raise ValueError(f"max_seqlen_{side} must be at least the longest length, {max(lengths)}, got {bound}")
-    return lengths
+def differentiable(problem: Problem) -> None:
+    """For a call of which a derivative is wanted."""
+    if not problem.differentiable:
+        what = "FP8 tensors" if problem.block_table is None else "a paged cache"
+        raise ValueError(
+            f"attention over {what} has no gradient, but an input requires one; use torch.no_grad(), or detach it"
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from undivided import empty, ops
+from undivided import checks, empty, ops
 from undivided.ops import Call
 from undivided.problem import TENSORS, Gradients, Problem
 
@@ -29,6 +29,7 @@ def plain(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and LSE from operations that PyTorch can differentiate in any way and any number of times."""
     from undivided.backends import blockwise
 
+    checks.differentiable(problem)
     if empty.applies(problem):
         return empty.differentiable(problem)
     scores = problem.q.shape[:3].numel() * problem.k.shape[1]
@@ -81,6 +82,7 @@ def _save(ctx: Any, call: Call, tensors: Sequence[Tensor | None], output: Sequen
 def _backward(ctx: Any, wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor) -> list[Tensor | None]:
     saved, call = ctx.saved_tensors, ctx.call
     tensors, results = saved[: len(TENSORS)], saved[len(TENSORS) :]
+    checks.differentiable(Problem.of(call.options, tensors))
     bias_grad, sinks_grad = wanted[TENSORS.index("bias")], wanted[TENSORS.index("sinks")]
     if not call.options.needs_grad or bias_grad > call.bias_grad or sinks_grad > call.sinks_grad:
         # The forward did not know of these gradients (it was exported without them, or vmap hid them), so it may have

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from undivided import derivatives, ops
+from undivided import appending, derivatives, dispatch, ops, value_checks
 from undivided.dispatch import NAMES
-from undivided.problem import Problem, Result
+from undivided.problem import Append, Problem, Result
 
 _TAGS = {name: index for index, name in enumerate(("", *NAMES))}
 
@@ -29,7 +29,7 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
         return derivatives.plain(problem)
     if torch._C._are_functorch_transforms_active():
         # Under vmap, a tensor hides whether it requires a gradient.
-        call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled())
+        call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled() and problem.differentiable)
         if torch.compiler.is_dynamo_compiling():
             from undivided.opaque import attention
 
@@ -43,6 +43,21 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
         problem = ops.wanting(problem, bias_grad=False, sinks_grad=False)  # parameters require one under no_grad too
     result = ops.forward(problem, candidates)[1]
     return result.out, result.lse
+
+
+def append(job: Append, before: tuple[Problem, str] | None = None) -> Tensor:
+    """Returns the new lengths. `before` has the problem and candidates to be run next, whose errors come first."""
+    if derivatives.in_forward_mode(job) or torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("writing to a cache works neither under torch.func's transforms nor in forward mode")
+    if _tracing(job.k):
+        return torch.ops.undivided.append.default(*job)
+    value_checks.append(job)
+    if before is not None:
+        problem, candidates = before
+        if value_checks.may_read(job.k):
+            value_checks.attention(problem._replace(kv_lengths=job.starts + job.k.shape[1]))
+        dispatch.choose(problem, candidates)
+    return appending.run(job)
 
 
 def _tracing(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, cast, get_type_hints
 import torch
 from torch import Tensor
 
-from undivided import checks, dispatch
+from undivided import checks, dispatch, value_checks
 from undivided.problem import TENSORS, Gradients, Options, Problem, Result
 
 
@@ -21,7 +21,7 @@ def forward(problem: Problem, candidates: str) -> tuple[str, Result]:
         is problem.q_offsets
         is None
     ):
-        checks.values(problem)
+        value_checks.attention(problem)
     name, backend = dispatch.choose(problem, candidates)
     if not torch._C._is_any_autocast_enabled():
         return name, backend.forward(problem)
@@ -179,7 +179,8 @@ def _mapped(operator: Any, size: int, in_dims: Sequence[Any], args: Sequence[Any
     ]
     problem = Problem.of(call.options, stacked[: len(TENSORS)])
     masks = problem.mask, problem.mask_intervals, problem.mask_bits
-    unfoldable = *masks, problem.bias, problem.sinks, problem.alibi_slopes, problem.seed
+    factors = problem.descale_q, problem.descale_k, problem.descale_v
+    unfoldable = *masks, *factors, problem.block_table, problem.bias, problem.sinks, problem.alibi_slopes, problem.seed
     if problem.packed or any(t is not None for t in unfoldable):
         results = [operator(*(None if t is None else t[i] for t in stacked), *call.flat()) for i in range(size)]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True))

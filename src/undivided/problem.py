@@ -86,6 +86,10 @@ class Problem(NamedTuple):
         return self.cu_seqlens_q is not None
 
     @property
+    def differentiable(self) -> bool:
+        return self.block_table is None and self.k.dtype is not FP8
+
+    @property
     def seq_k(self) -> int:
         """The number of logical key slots, which masks and biases index."""
         return self.k.shape[1] if self.block_table is None else self.block_table.shape[1] * self.k.shape[1]
@@ -136,3 +140,23 @@ class Gradients(NamedTuple):
     v: Tensor
     bias: Tensor | None = None
     sinks: Tensor | None = None
+
+
+class Append(NamedTuple):
+    """Tokens to write into a cache. On a GPU the integers are unchecked, and a token with no valid slot is dropped."""
+
+    k_cache: Tensor  # (batch, capacity, kv heads, dim) or (pages, page size, kv heads, dim), with any strides
+    v_cache: Tensor  # may be a view of `k_cache`, which then wins
+    k: Tensor  # (sequences, new tokens, kv heads, dim), in the cache's dtype unless that is FP8
+    v: Tensor
+    starts: Tensor  # contiguous (sequences,): where each sequence's first new token goes; int32 unless `by_slot`
+    block_table: Tensor | None  # these three are as in `Problem`
+    descale_k: Tensor | None
+    descale_v: Tensor | None
+    by_slot: bool  # `starts` counts through the whole cache, as page * page size + slot
+
+    @property
+    def capacity(self) -> int:
+        """The bound on `starts`."""
+        count, size = self.k_cache.shape[:2]
+        return size * (count if self.by_slot else 1 if self.block_table is None else self.block_table.shape[1])

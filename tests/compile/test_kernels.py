@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from undivided.backends.hopper import configs, tiling
+from undivided.backends.hopper import appends, configs, tiling
 from undivided.backends.hopper.source import source
 from undivided.problem import Options
 
@@ -50,6 +50,7 @@ def all_kernels():
     for flag in (False, True):
         yield configs.MaskPack(aligned=flag)
         yield configs.MaskPlan(sort=flag)
+        yield from (appends.AppendConfig(dtype=dtype, quantize=flag) for dtype in ("bf16", "f16"))
 
 
 def report(config):

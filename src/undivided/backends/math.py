@@ -5,16 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from undivided import pages
 from undivided.backends import dropout
 from undivided.backends.precision import cast_bias, without_autocast
-from undivided.problem import FP8, Gradients, Problem, Result
+from undivided.problem import Gradients, Problem, Result
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    if problem.block_table is not None:
-        yield "takes no paged cache"
-    if problem.k.dtype is FP8:
-        yield "takes no FP8"
+    yield from ()
 
 
 def forward(problem: Problem) -> Result:
@@ -40,7 +38,11 @@ def attend(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     options = problem.options
-    q, k, v = (x.to(dtype).transpose(1, 2) for x in (problem.q, problem.k, problem.v))
+    q, k, v = problem[:3]
+    if problem.block_table is not None:
+        k, v = (pages.gather(x, problem.block_table, torch.arange(problem.seq_k, device=q.device)) for x in (k, v))
+    factors = problem.descale_q, problem.descale_k, problem.descale_v
+    q, k, v = (_real(x, factor, dtype).transpose(1, 2) for x, factor in zip((q, k, v), factors, strict=True))
     (batch, heads, seq_q, _), seq_k = q.shape, k.shape[2]
     b, h, i, j = (
         torch.arange(size, device=q.device).view([size if other == axis else 1 for other in range(4)])
@@ -62,6 +64,8 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         visible = visible & (p - j <= options.left)
     if options.right is not None:
         visible = visible & (j - p <= options.right)
+    if problem.block_table is not None:
+        key_exists = visible.any(-2, keepdim=True)  # pages outside every window may be gone
     if problem.mask is not None:
         visible = visible & flat_batch(problem.mask)
     if problem.mask_intervals is not None:
@@ -99,13 +103,21 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return out.transpose(1, 2), lse.squeeze(-1)
 
 
+def _real(x: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if factors is None:
+        return x.to(dtype)
+    factors = factors.repeat_interleave(x.shape[2] // factors.shape[1], dim=1)
+    return (x.to(dtype) * factors[:, None, :, None]).to(dtype)
+
+
 def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Packed sequences mean the same as a padded batch of them."""
     assert problem.cu_seqlens_q is not None
-    assert problem.cu_seqlens_k is not None
     rows_q, lengths_q = _rows(problem.cu_seqlens_q, problem.q_lengths, problem.q.shape[1])
-    rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.k.shape[1])
-    q, k, v = problem.q[0, rows_q], problem.k[0, rows_k], problem.v[0, rows_k]
+    q, k, v, lengths_k = problem.q.to(dtype)[0, rows_q], problem.k, problem.v, problem.kv_lengths
+    if problem.cu_seqlens_k is not None:
+        rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.seq_k)
+        k, v = k.to(dtype)[0, rows_k], v.to(dtype)[0, rows_k]
     out, lse = _padded(problem._replace(q=q, k=k, v=v, q_lengths=lengths_q, kv_lengths=lengths_k), dtype)
 
     # Tokens outside every sequence are queries that see no key.

@@ -7,13 +7,10 @@ and `passes` holds the loops. All arithmetic is in float32, or float64 for float
 from collections.abc import Iterator
 
 from undivided.backends.blockwise.passes import backward, differentiable, forward
-from undivided.problem import FP8, Problem
+from undivided.problem import Problem
 
 __all__ = ["backward", "differentiable", "forward", "refusals"]
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    if problem.block_table is not None:
-        yield "takes no paged cache"
-    if problem.k.dtype is FP8:
-        yield "takes no FP8"
+    yield from ()

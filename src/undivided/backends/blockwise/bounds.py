@@ -5,12 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from undivided import pages
 from undivided.backends.blockwise import masking
 from undivided.problem import Problem
 
 
 class Bounds(NamedTuple):
-    """Integers for each query that broadcast to (batch, 1, Sq, 1). Keys are numbered as rows of the K tensor."""
+    """Integers for each query that broadcast to (batch, 1, Sq, 1). Keys are numbered as rows of the K tensor.
+
+    With pages they are numbered as logical slots, and those of packed sequences lie end to end, `seq_k` for each.
+    """
 
     sequence: Tensor
     place: Tensor  # i, within the sequence
@@ -18,7 +22,9 @@ class Bounds(NamedTuple):
     position: Tensor
     first: Tensor  # the query sees first <= key < stop
     stop: Tensor
-    padding: Tensor | None  # broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence
+    padding: (
+        Tensor | None
+    )  # broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence, or whose page may be gone
     chunk_intervals: Tensor | None  # a summary of the mask's intervals
 
 
@@ -31,9 +37,9 @@ class _Tokens(NamedTuple):
     lengths: Tensor  # per sequence
 
 
-def _locate(x: Tensor, offsets: Tensor | None, limits: Tensor | None) -> _Tokens:
+def _locate(x: Tensor, size: int, offsets: Tensor | None, limits: Tensor | None) -> _Tokens:
     """Whatever the offsets and limits hold, the sequence numbers are valid indices and the lengths fit the tensor."""
-    batch, size = x.shape[:2]
+    batch = x.shape[0]
     token = torch.arange(size, device=x.device).view(1, 1, size, 1)
     if offsets is None:
         sequence = torch.arange(batch, device=x.device).view(batch, 1, 1, 1)
@@ -48,6 +54,11 @@ def _locate(x: Tensor, offsets: Tensor | None, limits: Tensor | None) -> _Tokens
     return _Tokens(sequence, place, origins, lengths.clamp(min=0))
 
 
+def key_count(problem: Problem) -> int:
+    table = problem.block_table
+    return problem.seq_k * (len(table) if table is not None and problem.packed else 1)
+
+
 def _look_up(values: Tensor, sequence: Tensor) -> Tensor:
     """A value that all sequences share stays unexpanded, and so do the masks of the tiles."""
     return values.view(1, 1, 1, 1) if len(values) == 1 else values[sequence]
@@ -55,8 +66,10 @@ def _look_up(values: Tensor, sequence: Tensor) -> Tensor:
 
 def find_bounds(problem: Problem) -> Bounds:
     options = problem.options
-    queries = _locate(problem.q, problem.cu_seqlens_q, problem.q_lengths)
-    keys = _locate(problem.k, problem.cu_seqlens_k, problem.kv_lengths)
+    queries = _locate(problem.q, problem.q.shape[1], problem.cu_seqlens_q, problem.q_lengths)
+    keys = _locate(problem.q, problem.seq_k, problem.cu_seqlens_k, problem.kv_lengths)
+    if problem.block_table is not None and problem.packed:
+        keys = keys._replace(origins=torch.arange(len(keys.lengths), device=problem.q.device) * problem.seq_k)
     starts = keys.origins.new_zeros(1) if problem.kv_starts is None else problem.kv_starts.long().clamp(min=0)
     length_q, origin, first, stop = (
         _look_up(values, queries.sequence) for values in (queries.lengths, keys.origins, starts, keys.lengths)
@@ -71,7 +84,10 @@ def find_bounds(problem: Problem) -> Bounds:
     stop = stop.where((queries.place >= 0) & (queries.place < length_q), 0)
 
     padding = None
-    if problem.packed or problem.kv_lengths is not None or problem.kv_starts is not None:
+    if problem.block_table is not None:
+        low, high = (x.view(-1, 1, 1, 1) for x in pages.reach(problem))
+        padding = ((keys.place < low) | (keys.place >= high)).view(len(problem.q), 1, -1, 1)
+    elif problem.packed or problem.kv_lengths is not None or problem.kv_starts is not None:
         padding = (keys.place < _look_up(starts, keys.sequence)) | (keys.place >= _look_up(keys.lengths, keys.sequence))
     position, first, stop = origin + position, origin + first, origin + stop
     chunk_intervals = masking.chunk_intervals(problem)

@@ -13,6 +13,7 @@ from undivided.backends.blockwise import tiles as tiling
 from undivided.backends.blockwise.bounds import Bounds, find_bounds
 from undivided.backends.blockwise.scores import (
     capped_products,
+    descale,
     dropout_factors,
     finish_scores,
     hidden,
@@ -70,6 +71,9 @@ def forward(problem: Problem) -> Result:
 def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile]) -> tuple[Tensor, Tensor, Tensor]:
     """Online softmax. For each row: the sum of exp(score - peak) * v, the peak, and the sum of exp(score - peak)."""
     q = load_rows(problem, problem.q, band).mul_(problem.options.scale)
+    for factors in (problem.descale_q, problem.descale_k):
+        if factors is not None:
+            q.mul_(descale(problem, bounds, band, factors))
     values = q.new_zeros(*q.shape[:3], problem.v.shape[3])
     total = q.new_zeros(*q.shape[:3], 1)
     peak = torch.full_like(total, -torch.inf)
@@ -84,6 +88,8 @@ def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile
         if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
             weights.mul_(factors)
         values.mul_(decay).add_(per_row(weights, v))
+    if problem.descale_v is not None:
+        values.mul_(descale(problem, bounds, band, problem.descale_v))
     return values, peak, total
 
 
@@ -113,7 +119,7 @@ def _zero_gradients(problem: Problem) -> Gradients:
     d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (problem.k, problem.v))
     d_bias = d_sinks = None
     if bias is not None and bias.requires_grad:
-        broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.k.shape[1]
+        broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.seq_k
         d_bias = bias.new_zeros(bias.shape, dtype=wide if broadcast else bias.dtype)
     if sinks is not None and sinks.requires_grad:
         d_sinks = torch.zeros_like(sinks, dtype=wide)
@@ -181,7 +187,7 @@ def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:
     with without_autocast(problem.q.device):
         for band in tiling.bands(problem, shape, read=False):
             # An empty band gets a hidden key, so that the result depends on every input.
-            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.k.shape[1]), read=False)
+            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.seq_k), read=False)
             tile = next(whole, band._replace(keys=slice(0, 1)))
             batches.setdefault(band.batch.start, []).append(_differentiable_band(problem, bounds, tile))
         out = torch.cat([torch.cat([out for out, _ in parts], dim=2) for parts in batches.values()])

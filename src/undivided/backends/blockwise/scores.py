@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from undivided import pages
 from undivided.backends import dropout
 from undivided.backends.blockwise.bounds import Bounds
 from undivided.backends.blockwise.tiles import Tile
@@ -22,11 +23,23 @@ def load_rows(problem: Problem, x: Tensor, band: Tile) -> Tensor:
 
 def load_keys(problem: Problem, bounds: Bounds, tile: Tile) -> tuple[Tensor, Tensor]:
     """K and V as (batch, KV heads, keys, dim), with zeros for padding, where 0 * NaN would be NaN."""
-    k, v = (_load(x[tile.batch, tile.keys], problem.lse_dtype) for x in (problem.k, problem.v))
+    if problem.block_table is None:
+        k, v = problem.k[tile.batch, tile.keys], problem.v[tile.batch, tile.keys]
+    else:
+        table = problem.block_table.view(len(problem.q), -1)[tile.batch]
+        k, v = (pages.gather(x, table, _key_numbers(problem, tile)) for x in (problem.k, problem.v))
+    k, v = _load(k, problem.lse_dtype), _load(v, problem.lse_dtype)
     if bounds.padding is None or tile.within_bounds:
         return k, v
     padding = tile.of(bounds.padding.mT).mT
     return k.masked_fill(padding, 0), v.masked_fill(padding, 0)
+
+
+def descale(problem: Problem, bounds: Bounds, band: Tile, factors: Tensor) -> Tensor:
+    """The FP8 factor for each row and query head. Those of K and V apply there too, since a row has one of each."""
+    factors = factors.repeat_interleave(problem.q.shape[2] // factors.shape[1], dim=1)
+    per_row = factors[:, None] if len(factors) == 1 else factors[band.of(bounds.sequence)[:, 0, :, 0]]
+    return per_row.mT[..., None]
 
 
 def _stack_groups(x: Tensor, kv_heads: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from undivided.backends.blockwise import masking
-from undivided.backends.blockwise.bounds import Bounds
+from undivided.backends.blockwise.bounds import Bounds, key_count
 from undivided.problem import Problem
 
 _ALL = slice(None)
@@ -52,7 +52,7 @@ def tile_shape(problem: Problem) -> Shape:
         # A matrix product may sum in another order when its batch size changes.
         return Shape(1, rows, keys)
     rows = min(rows, seq_q)
-    keys = min(max(keys, scores // (heads * rows)), problem.k.shape[1])
+    keys = min(max(keys, scores // (heads * rows)), key_count(problem))
     return Shape(max(scores // (heads * rows * keys), 1), rows, keys)
 
 
@@ -86,7 +86,7 @@ def bands(problem: Problem, shape: Shape, read: bool) -> Iterator[Tile]:
 def tiles(problem: Problem, bounds: Bounds, band: Tile, shape: Shape, read: bool) -> Iterator[Tile]:
     """The tiles of a band that are not known to be empty."""
     some, every = _read_reach(bounds, band) if read else _static_reach(problem, band)
-    some = range(max(some.start, 0), min(some.stop, problem.k.shape[1]))
+    some = range(max(some.start, 0), min(some.stop, key_count(problem)))
     if read and masking.is_prepared(problem):
         ranges = masking.key_ranges(problem, bounds.chunk_intervals, band.batch, band.rows, some, shape.keys)
     else:
@@ -112,7 +112,7 @@ def _read_reach(bounds: Bounds, band: Tile) -> tuple[range, range]:
 
 def _static_reach(problem: Problem, band: Tile) -> tuple[range, range]:
     """As `_read_reach` from the shapes and options alone: the first range may be too wide, the second too narrow."""
-    options, seq_k = problem.options, problem.k.shape[1]
+    options, seq_k = problem.options, key_count(problem)
     has_lengths = problem.q_lengths is not None or problem.kv_lengths is not None
     if problem.packed or problem.q_offsets is not None or (has_lengths and options.q_offset is None):
         return range(seq_k), range(0)
