@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from known_faults import KNOWN_FAULTS
+
 # The same examples on every run, unless HYPOTHESIS_PROFILE=explore asks for many new ones.
 _UNTIMED = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck), print_blob=True)
 settings.register_profile("repeatable", _UNTIMED, derandomize=True, max_examples=100)
@@ -17,6 +19,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if fault := KNOWN_FAULTS.get(item.name):
+            item.add_marker(pytest.mark.xfail(reason=fault, raises=AssertionError, strict=False))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -242,6 +242,33 @@ def test_a_bias_can_hide_a_whole_row(device, backend, causal):
     assert lse.isneginf().all(0).all(0).nonzero().flatten().tolist() == ([1, 5] if causal else [1])
 
 
+@pytest.mark.parametrize(
+    ("backend", "return_lse"), [("cudnn", False), *itertools.product(["flash", "efficient"], [False, True])]
+)
+def test_rubbish_in_left_padded_queries_reaches_nothing(device, backend, return_lse):
+    inputs = qkv(device, seq_q=128, seq_k=128, kv_heads=2)
+    starts = torch.tensor([0, 128, 70], device=device)
+    padding = tensors.outside(128, starts, None)
+    options = {"causal": True, "return_lse": return_lse, "backend": backend}
+    if backend == "cudnn":  # it takes left padding only as a bias
+        options["bias"] = inputs["q"].new_zeros(3, 1, 1, 128).masked_fill(padding.permute(0, 2, 3, 1), -math.inf)
+    else:
+        options["kv_starts"] = starts
+
+    def with_padding_of(value):
+        q, k, v = (x.requires_grad_() for x in (inputs["q"].masked_fill(padding, value), inputs["k"], inputs["v"]))
+        results = ud.attention(q, k, v, **options)
+        results = results if return_lse else (results,)
+        upstream = [torch.ones_like(x) for x in results]
+        for x, rows in zip(upstream, (padding, padding[..., 0].mT), strict=False):
+            x.masked_fill_(rows, value)
+        return *torch.autograd.grad(results, (q, k, v), upstream), *results
+
+    actual = with_padding_of(math.nan)
+    torch.testing.assert_close(actual, with_padding_of(0), rtol=2e-3, atol=2e-3)
+    assert not actual[0].masked_select(padding).any()
+
+
 def test_flash_accepts_only_the_windows_it_gets_right(pretend):
     pretend(H100)
     accepted = 0

@@ -79,12 +79,13 @@ def forward(problem: Problem) -> Result:
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     given = additive.operands(problem)
     out, d_out = tensors.upstream(result, d_out, None, sanitise=given.may_be_blind)
+    q = given.q if given.bias is None else tensors.without_blind_rows(given.q, result)
     # The plan is found by the strides of q, k and v, so the other two layouts must follow from those.
-    heads_first = given.q.stride(2) > given.q.stride(1)
+    heads_first = q.stride(2) > q.stride(1)
     out, d_out = (tensors.laid_out(x, heads_first=heads_first) for x in (out, d_out))
     no_state = out.new_empty((), dtype=torch.int64)
     d_q, d_k, d_v = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-        *(x.transpose(1, 2) for x in (d_out, given.q, given.k, given.v, out)),
+        *(x.transpose(1, 2) for x in (d_out, q, given.k, given.v, out)),
         logsumexp=tensors.backward_lse(result)[..., None],
         philox_seed=no_state,
         philox_offset=no_state,

@@ -55,6 +55,8 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
     sanitise = problem.bias is not None or problem.mask is not None or limits.has_lengths(problem)
     out, d_out = tensors.upstream(result, d_out, d_lse, sanitise=sanitise)
     q, k, v, bias = _expanded(additive.operands(problem, v_width=out.shape[3]))
+    if bias is not None:
+        q = tensors.without_blind_rows(q, result)
     batch, seq_q, seq_k = q.shape[0], q.shape[1], k.shape[1]
     lse = pad(tensors.backward_lse(result), (0, -seq_q % _LSE_ALIGNMENT), value=math.inf)
     seed, offset = result.rng or (torch.empty((), dtype=torch.int64),) * 2

@@ -79,6 +79,12 @@ def backward_lse(saved: Result) -> Tensor:
     return saved.lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf).contiguous()
 
 
+def without_blind_rows(x: Tensor, saved: Result) -> Tensor:
+    """q or d_out with zeros for the queries that see no key. Their weights are 0, but 0 * NaN is NaN."""
+    assert saved.lse is not None
+    return zeroed(x, saved.lse.isneginf().mT[..., None])
+
+
 def upstream(saved: Result, d_out: Tensor, d_lse: Tensor | None, *, sanitise: bool = False) -> tuple[Tensor, Tensor]:
     """The output and its gradient, as the backward kernels want them. `sanitise` zeroes the rows of blind queries.
 
@@ -94,7 +100,7 @@ def upstream(saved: Result, d_out: Tensor, d_lse: Tensor | None, *, sanitise: bo
         out = torch.cat([out, leading, (term - leading).to(out.dtype)], dim=-1)
         d_out = pad(d_out, (0, LSE_CHANNELS), value=1)
     if sanitise:
-        d_out = zeroed(d_out, saved.lse.isneginf().mT[..., None])
+        d_out = without_blind_rows(d_out, saved)
     return addressable(out), addressable(d_out)
 
 

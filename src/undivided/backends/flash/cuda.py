@@ -67,7 +67,7 @@ def forward(problem: Problem) -> Result:
     )
     if ragged:
         out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
-    if options.return_lse:
+    if options.return_lse or (options.needs_grad and limits.has_lengths(problem)):
         # The LSE is +inf both for a query that sees no key and for one that sees a NaN. The output tells them apart.
         lse = torch.where(lse.isposinf(), out[..., 0].mT - math.inf, lse)
     elif not options.needs_grad:
@@ -78,8 +78,10 @@ def forward(problem: Problem) -> Result:
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     where = _sequences(problem)
     ragged = where.cu_seqlens_q is not None
-    out, d_out = tensors.upstream(result, d_out, d_lse)
-    q, k, v = (tensors.addressable(x, out.shape[3]) for x in (problem.q, problem.k, problem.v))
+    sanitise = limits.has_lengths(problem)  # left-padded queries lie inside their sequence, and may hold anything
+    out, d_out = tensors.upstream(result, d_out, d_lse, sanitise=sanitise)
+    q = tensors.without_blind_rows(problem.q, result) if sanitise else problem.q
+    q, k, v = (tensors.addressable(x, out.shape[3]) for x in (q, problem.k, problem.v))
     lse = tensors.backward_lse(result)
     state, spare = result.rng or (q.new_empty(2, dtype=torch.uint64),) * 2
     d_q, d_k, d_v = torch.ops.aten._flash_attention_backward.default(
