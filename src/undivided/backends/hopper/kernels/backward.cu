@@ -111,11 +111,12 @@ class Consumer {
     float capped[BLOCK / 2];
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) capped[i] = p[i];
     scorer.finish(p);
-    if (!SCORE_IS_TANH) subtract_bases(p, statistics());
     auto probability_of = [&](int i) { return exp2_approx(fmaf(p[i], scoring.exponent, -statistics().shift(i))); };
-    if (DROPOUT) {
+    if (!SCORE_IS_TANH) {
+      subtract_bases(p, statistics());
+      UNROLL for (int i = 0; i < BLOCK / 2; ++i) p[i] = probability_of(i);
       // The signs carry dropout's choice, which thus takes no registers.
-      scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? probability_of(i) : -probability_of(i); });
+      if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : -p[i]; });
       pin(p);
     }
     if constexpr (NEEDS_DS) {
@@ -125,7 +126,7 @@ class Consumer {
     }
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
       float tanh = SCORE_IS_TANH ? p[i] : capped[i];
-      float probability = DROPOUT ? fabsf(p[i]) : probability_of(i);
+      float probability = SCORE_IS_TANH ? probability_of(i) : DROPOUT ? fabsf(p[i]) : p[i];
       float delta = statistics().delta(i);
       p[i] = DROPOUT ? (p[i] + probability) * (scoring.keep_factor / 2) : probability;
       if (NEEDS_DS) ds[i] = DROPOUT ? fmaf(p[i], ds[i], -probability * delta) : probability * (ds[i] - delta);

@@ -49,7 +49,7 @@ template <int GROUPS, int WIDTH, bool BY_KEYS> class BiasLoader {
   template <class Shared> DEVICE void load(const Call& call, Shared& shared, const Tile& tile, int heads) {
     if constexpr (BIAS_BITS) {
       int batch = call.bias_batch[tile.rows.batch];
-      list.walk(shared.board, uniform(tile.blocks), heads, false, [&](int block, int head) {
+      list.walk(shared.board, tile, heads, false, [&](int block, int head) {
         ROLLED for (int group = 0; group < GROUPS; ++group) {
           int row = tile.row + group * GROUP_ROWS;
           int column = tile.column + block * WIDTH;

@@ -80,8 +80,12 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     tile.rows_to_write = row_span.count - row;
     tile.row = row;
     tile.column = column;
-    if (ALIBI) tile.offset = sequence.offset;
-    if (ALIBI) tile.slope_index = max(min(index, call.batch.sequences - 1), 0) * call.scoring.slope_stride;
+    if (ALIBI) {
+      int diagonal = clamp(row + ROWS - 1 + sequence.offset, column, end - 1);
+      tile.offset = sequence.offset;
+      tile.deferred = BY_KEYS || empty ? 0 : tile.blocks - 1 - (diagonal - column) / WIDTH;
+      tile.slope_index = max(min(index, call.batch.sequences - 1), 0) * call.scoring.slope_stride;
+    }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
     if (empty) make_empty(tile);

@@ -19,7 +19,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
 
   // Fetches what a block needs from global memory, best while its products run. Returns its index.
   DEVICE int prepare(int left, int head_in_tile = 0) {
-    block = list.peek(shared.board, left);
+    block = list.peek(shared.board, tile(), left);
     if (MASKED || ALIBI || DROPOUT) head = BY_KEYS ? tile().columns.head + head_in_tile : tile().rows.head;
     if (ALIBI) slope = __ldca(call.scoring.slopes + tile().slope_index + head) / call.scoring.unit;
     if constexpr (MASKED) {

@@ -16,6 +16,7 @@ struct Tile {
   int rows_to_write;    // from the first row to the end of its sequence's padding
   int row, column;      // of the first of each, in their sequence
   int offset;           // a query's position less its row
+  int deferred;         // so many blocks beyond the diagonal come last, so that ALiBi's largest scores come first
   int slope_index;      // of the sequence's first head
   int mask_batch;
   u32 sequence_hash;
@@ -63,17 +64,19 @@ struct Board {
 struct ListReader {
   u32 taken = 0;
 
-  DEVICE Block peek(Board& board, int left) const {
+  DEVICE Block peek(Board& board, const Tile& tile, int left) const {
+    if (!LISTED && ALIBI) return {uniform(left < tile.deferred ? tile.blocks - 1 - left : left - tile.deferred), MASKED};
     if (!LISTED) return {left, MASKED};
     Block block = board.blocks.await(taken);
     return {uniform(block.index), uniform(block.partial)};
   }
 
   // Calls visit(block index, head) for each block of a tile, and each of `heads` heads.
-  template <class Visit> DEVICE void walk(Board& board, int blocks, int heads, bool leads, Visit visit) {
+  template <class Visit> DEVICE void walk(Board& board, const Tile& tile, int heads, bool leads, Visit visit) {
     constexpr int NOTICE = 2;  // blocks of work that hide the planning of the next tile and the load of its rows
+    int blocks = uniform(tile.blocks);
     ROLLED for (int left = blocks - 1; left >= 0; --left, ++taken) {
-      int index = peek(board, left).index;
+      int index = peek(board, tile, left).index;
       if (leads && LISTED) board.block_taken[taken % Board::BLOCKS_AHEAD].arrive();
       if (leads) board.tile_wanted.arrive(left == min(blocks - 1, NOTICE));
       ROLLED for (int head = 0; head < heads; ++head) visit(index, head);
@@ -95,9 +98,8 @@ DEVICE void stream_blocks(Board& board, int heads, bool leads, Visit visit) {
   ListReader list;
   for (u32 count = 0;; ++count) {
     const Tile& tile = board.tiles.await(count);
-    int blocks = uniform(tile.blocks);
-    if (!blocks) return;
-    list.walk(board, blocks, heads, leads, [&](int index, int head) {
+    if (!uniform(tile.blocks)) return;
+    list.walk(board, tile, heads, leads, [&](int index, int head) {
       int column = index * WIDTH;
       Place at = {tile.columns.row + column, tile.columns.head + head, tile.columns.batch};
       visit(Streamed{at, tile.band.first_column - column, tile.band.end_column - column}, ring);
