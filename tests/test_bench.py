@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import undivided as ud
 from undivided.cli import main
 from undivided.cli.bench import accuracy, clocks, first_calls, ours, patterns, peers, report, terminal
-from undivided.cli.bench.cases import LAYOUTS, Case, draw
+from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case, draw, paginate
 from undivided.cli.bench.compare import compare
 from undivided.cli.bench.report import Results, Row
 from undivided.cli.bench.suites import SUITES
@@ -26,6 +26,9 @@ TINY = Case(batch=3, seq=24, heads=4, kv_heads=2, dim=16, dim_v=16, causal=True,
 PACKED = replace(TINY, batch=1, lengths=(5, 7, 5, 7))
 FULL = replace(TINY, causal=False)
 PAIR_BIAS = replace(FULL, batch=6, groups=2, bias="learned", mask="padding")
+DECODE = replace(FULL, decode=True)
+RAGGED = replace(DECODE, cached=(2, 24, 9))
+LATENT_PAGES = replace(RAGGED, kv_heads=1, dim=24, layout=LATENT, page=4)
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +60,7 @@ def shrink(case):
     lengths = tuple(length // 256 + 2 for length in case.lengths[:12])
     group = case.heads // case.kv_heads
     batch = min(case.batch, 3 * case.groups)
+    case = replace(case, cached=RAGGED.cached if case.cached else (), page=min(case.page, 8))
     return replace(case, batch=batch, seq=sum(lengths) or 24, heads=2 * group, kv_heads=2, lengths=lengths)
 
 
@@ -91,6 +95,30 @@ def test_work_counts_visible_pairs():
     assert replace(case, lengths=(50, 50)).flops(CPU) == case.flops(CPU) / 2
     assert replace(case, mask="triangle").flops(CPU) == pytest.approx(case.flops(CPU) * 5050 / 100**2)
     assert replace(case, mask="padding").flops(CPU) == pytest.approx(case.flops(CPU) * (100 + 60) / 200)
+
+
+def test_decoding_counts_the_bytes_that_must_be_read():
+    assert DECODE.cache_bytes() == 3 * 24 * 2 * (16 + 16) * 4
+    assert replace(DECODE, fp8_cache=True).cache_bytes() == DECODE.cache_bytes() / 4
+    assert LATENT_PAGES.cache_bytes() == (2 + 24 + 9) * 24 * 4
+
+
+@pytest.mark.parametrize(("name", "baseline"), [("serving/lengths", "equal"), ("serving/latent", "ordinary")])
+def test_a_baseline_reads_as_many_bytes_as_its_row(name, baseline):
+    change = SUITES[name].contenders[baseline].keywords["change"]
+    for case in SUITES[name].cases:
+        assert change(case) != case
+        assert change(case).cache_bytes() == pytest.approx(case.cache_bytes(), rel=1e-4)
+
+
+def test_pages_are_shuffled_and_keep_v_a_view_of_k():
+    inputs = draw(LATENT_PAGES, CPU)
+    paged, table = paginate(LATENT_PAGES, inputs)
+    assert paged.k.shape == (18, 4, 1, 24)
+    assert torch.equal(paged.v[table].flatten(1, 2), inputs.v)
+    assert (table.diff() == 1).float().mean() < 0.5
+    assert paged.v.data_ptr() == paged.k.data_ptr()
+    assert inputs.v.data_ptr() == inputs.k.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -143,6 +171,48 @@ def test_contenders_agree_with_the_reference(case, contender, backward, monkeypa
     assert accuracy.Reference(case, inputs).error(contender(case, inputs).results()) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("case", "contender"),
+    [
+        (DECODE, peers.sdpa),
+        (DECODE, ours.attention),
+        (RAGGED, ours.attention),
+        (replace(RAGGED, page=1), ours.attention),
+        (replace(RAGGED, page=8), ours.contiguous),
+        (LATENT_PAGES, ours.attention),
+    ],
+)
+def test_decoding_agrees_with_the_reference(case, contender):
+    assert compare(case, {"it": contender}, CPU).errors["it"] < 1e-5
+
+
+def test_ignoring_a_cache_length_or_a_descale_is_wrong():
+    def without_descale(case, inputs):
+        return ours.attention(case, inputs._replace(descale=None))
+
+    assert compare(RAGGED, {"ignoring": peers.sdpa}, CPU).inaccurate
+    quantised = replace(DECODE, dtype="bfloat16", fp8_cache=True)
+    errors = compare(quantised, {"ignoring": without_descale, "heeding": ours.attention}, CPU).errors
+    assert errors["heeding"] < 1e-2 < 1 < errors["ignoring"]
+
+
+def test_a_short_cache_does_not_hide_the_error_of_a_long_one():
+    case = replace(RAGGED, seq=2048, cached=(1, 2048, 1))
+    inputs = draw(case, CPU)
+    (out,) = ours.attention(case, inputs).results()
+    out[1] *= 1.1
+    assert accuracy.Reference(case, inputs).error([out]) == pytest.approx(0.1, abs=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "ratio"), [(FP8, 1), ("bfloat16", None)])
+def test_only_in_fp8_does_a_peer_that_is_3_percent_off_set_the_mark(dtype, ratio, monkeypatch):
+    def coarse(case, inputs):
+        return scaled(1.03)(case, inputs.map(torch.Tensor.float))
+
+    monkeypatch.setattr(clocks, "take_turns", lambda steps, *_: dict.fromkeys(steps, 1))
+    assert compare(replace(TINY, dtype=dtype), {"ours": coarse, "peer": coarse}, CPU).ratio == ratio
+
+
 @pytest.mark.parametrize("case", [replace(FULL, mask="documents"), replace(FULL, bias="fixed"), PAIR_BIAS], ids=str)
 def test_flex_agrees_with_the_reference(case):
     assert compare(case, {"flex": peers.flex}, CPU).errors["flex"] < 1e-5
@@ -189,14 +259,16 @@ def test_the_forward_only_flash_attention_3_is_called_only_for_what_it_has(monke
         assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
         return ud.attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, causal=causal)
 
+    def with_cache(q, k_cache, v_cache, *, cache_seqlens, causal):
+        return ud.attention(q, k_cache, v_cache, kv_lengths=cache_seqlens, causal=causal)
+
     module = types.ModuleType("fa3_fwd_interface")
-    vars(module).update(
-        __spec__=ModuleSpec(module.__name__, None), flash_attn_func=ud.attention, flash_attn_varlen_func=varlen
-    )
+    module.__spec__ = ModuleSpec(module.__name__, None)
+    vars(module).update(flash_attn_func=ud.attention, flash_attn_varlen_func=varlen, flash_attn_with_kvcache=with_cache)
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     monkeypatch.setattr(peers, "is_hopper", lambda device: True)
-    for case in (TINY, PACKED, replace(FULL, mask="documents")):
+    for case in (TINY, PACKED, RAGGED, replace(FULL, mask="documents")):
         assert compare(case, {"fa3": peers.fa3}, CPU).errors["fa3"] < 1e-5
     for case in (replace(TINY, backward=True), replace(TINY, dtype="float16"), replace(FULL, mask="window")):
         assert "wheel has no" in compare(case, {"fa3": peers.fa3}, CPU).refusals["fa3"]

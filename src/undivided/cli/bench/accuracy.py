@@ -1,7 +1,7 @@
 """How far a result is from attention written out in float32.
 
 The reference is slow, so it covers a sample: the last KV head with all of its query heads, in the first and last batch
-entries, or in all of them if a bias's gradient sums over the batch.
+entries, or in all of them if a bias's gradient sums over the batch or their caches differ in length.
 """
 
 import itertools
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from undivided.cli.bench.cases import Case, Inputs
 
@@ -20,9 +21,11 @@ class Reference:
     def __init__(self, case: Case, inputs: Inputs) -> None:
         self.case, self.inputs = case, inputs
         learns_bias = inputs.bias is not None and inputs.bias.requires_grad
-        self.entries = slice(None, None, 1 if learns_bias else max(case.batch - 1, 1))
+        self.entries = slice(None, None, 1 if learns_bias or case.cached else max(case.batch - 1, 1))
         self.heads = slice(-(case.heads // case.kv_heads), None)
         q, k, v = (self._sample(tensor).requires_grad_(case.backward) for tensor in inputs[:3])
+        if inputs.descale is not None:
+            k, v = k * inputs.descale, v * inputs.descale
         d_out = self._sample(inputs.d_out)
         self.bias = None if inputs.bias is None else self._sample_bias(inputs.bias).requires_grad_(learns_bias)
         out = torch.empty_like(d_out)
@@ -41,8 +44,10 @@ class Reference:
         A sink's gradient is left out: it is one sum that may cancel to nothing, so its relative error has no bound.
         """
         samples = [*map(self._sample, results[:3]), *map(self._sample_bias, results[3 : len(self.expected)])]
+        # A short cache has a far larger output than a long one, and would drown out its error.
+        axes = (1, 2, 3) if self.case.cached else None
         errors = [
-            (sample - expected).norm() / expected.norm()
+            vector_norm(sample - expected, dim=axes) / vector_norm(expected, dim=axes)
             for sample, expected in zip(samples, self.expected, strict=True)
         ]
         return torch.stack(errors).nan_to_num(1.0).max().item()
@@ -64,6 +69,8 @@ class Reference:
         if inputs.mask is not None:
             visible = inputs.mask.expand(case.batch, 1, case.seq, case.seq)[self.entries, 0, queries, keys]
             scores = scores.where(visible, -torch.inf)
+        if inputs.cache_lengths is not None:
+            scores.masked_fill_(j >= inputs.cache_lengths[self.entries, None, None], -torch.inf)
         if inputs.sinks is not None:
             return F.pad(scores, (0, 1), value=inputs.sinks[head].item()).softmax(-1)[..., :-1]
         return scores.softmax(-1)
@@ -78,6 +85,9 @@ class Reference:
 
 def _blocks(case: Case) -> Iterator[tuple[slice, slice]]:
     """Each sequence's queries, a few at a time, with all of its keys."""
+    if case.decode:
+        yield slice(0, 1), slice(0, case.seq)
+        return
     rows = max(MOST_SCORES // max(case.sequences), 1)
     for start, end in itertools.pairwise(itertools.accumulate(case.sequences, initial=0)):
         for first in range(start, end, rows):

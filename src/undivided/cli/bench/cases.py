@@ -12,9 +12,12 @@ from undivided.cli.bench import patterns
 
 # How q, k and v lie in memory: the shape of the buffer that holds them. "2" and "3" are the packing axis.
 LAYOUTS = ("bshd", "bhsd", "bs3hd", "bsh3d", "bs2hd", "bsh2d")
+LATENT = "latent"  # one more layout, in which V is a view of K's first channels
 BACKWARD_PRODUCTS = 5 / 2  # five matrix products against the forward's two
 SOFTCAP = 5.0  # models use 30 or 50, which these inputs would not feel: a kernel could skip the cap and pass
 DROPOUT = 0.1
+FP8 = "float8_e4m3fn"
+DESCALE = 1 / 48  # of an FP8 cache. Not 1, or a kernel could ignore it and pass
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,17 @@ class Case:
     bias: str = ""  # "fixed" or "learned"
     groups: int = 1  # the batch is (groups, batch / groups), and the entries of a group share a bias
     option: str = ""  # "alibi", "softcap", "sinks" or "dropout"
+    decode: bool = False  # one query for each batch entry, over a cache with room for `seq` tokens
+    cached: tuple[int, ...] = ()  # the tokens in each entry's cache, if not all are full
+    page: int = 0  # tokens in a page of the cache, if it has pages
+    fp8_cache: bool = False  # under queries of `dtype`
 
     def __str__(self) -> str:
         batch = f"{self.groups}x{self.batch // self.groups}" if self.groups > 1 else self.batch
+        seq = f"{min(self.cached)}-{max(self.cached)}" if self.cached else self.seq
         words = [
-            "bwd" if self.backward else "fwd",
-            f"{len(self.lengths)} packed" if self.lengths else f"B{batch} S{self.seq}",
+            "decode" if self.decode else "bwd" if self.backward else "fwd",
+            f"{len(self.lengths)} packed" if self.lengths else f"B{batch} S{seq}",
             f"H{self.heads}" + (f"/{self.kv_heads}" if self.kv_heads != self.heads else ""),
             f"D{self.dim}" + (f"/{self.dim_v}" if self.dim_v != self.dim else ""),
             "causal" if self.causal else "",
@@ -48,6 +56,8 @@ class Case:
             self.option,
             self.dtype if self.dtype != "bfloat16" else "",
             self.layout if self.layout != "bshd" else "",
+            f"pages of {self.page}" if self.page else "",
+            "FP8 cache" if self.fp8_cache else "",
         ]
         return " ".join(word for word in words if word)
 
@@ -55,6 +65,10 @@ class Case:
     def sequences(self) -> tuple[int, ...]:
         """The lengths of the sequences in one batch entry."""
         return self.lengths or (self.seq,)
+
+    @property
+    def cache_lengths(self) -> tuple[int, ...]:
+        return self.cached or (self.seq,) * self.batch
 
     @property
     def softcap(self) -> float | None:
@@ -73,9 +87,15 @@ class Case:
         forward = 2 * self.batch * self.heads * pairs * (self.dim + self.dim_v)
         return forward * BACKWARD_PRODUCTS if self.backward else forward
 
+    def cache_bytes(self) -> int:
+        """What a decoding step has to read: K and V up to each length, and a byte that they share once."""
+        channels = self.dim if self.layout == LATENT else self.dim + self.dim_v
+        dtype: torch.dtype = getattr(torch, FP8 if self.fp8_cache else self.dtype)
+        return sum(self.cache_lengths) * self.kv_heads * channels * dtype.itemsize
+
 
 class Inputs(NamedTuple):
-    """As drawn, each of the first four is (batch, seq, heads, dim), with the strides of the case's layout."""
+    """As drawn, each of the first four is (batch, tokens, heads, dim), with the strides of the case's layout."""
 
     q: Tensor
     k: Tensor
@@ -85,6 +105,8 @@ class Inputs(NamedTuple):
     bias: Tensor | None = None  # (groups, heads, seq, seq)
     slopes: Tensor | None = None  # (heads,)
     sinks: Tensor | None = None  # (heads,)
+    cache_lengths: Tensor | None = None  # (batch,)
+    descale: Tensor | None = None  # a scalar, for both K and V
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs._make([*map(function, self[:4]), *self[4:]])
@@ -94,12 +116,20 @@ def draw(case: Case, device: torch.device) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=getattr(torch, case.dtype))
+        dtype = getattr(torch, case.dtype)
+        drawn = torch.float32 if case.dtype == FP8 else dtype  # PyTorch has no generator for FP8
+        return torch.randn(shape, generator=generator, device=device, dtype=drawn).to(dtype)
 
-    sizes = (case.heads, case.dim), (case.kv_heads, case.dim), (case.kv_heads, case.dim_v), (case.heads, case.dim_v)
-    *tensors, d_out = (normal(case.batch, case.seq, heads, dim) for heads, dim in sizes)
-    q, k, v = _lay_out(tensors, case.layout)
+    queries, keys = (case.batch, 1 if case.decode else case.seq, case.heads), (case.batch, case.seq, case.kv_heads)
+    q, k, v = normal(*queries, case.dim), normal(*keys, case.dim), normal(*keys, case.dim_v)
+    d_out = normal(*queries, case.dim_v)
     extras = {}
+    if case.decode:
+        extras["cache_lengths"] = torch.tensor(case.cache_lengths, dtype=torch.int32, device=device)
+    if case.fp8_cache:
+        k, v = ((tensor / DESCALE).to(getattr(torch, FP8)) for tensor in (k, v))
+        extras["descale"] = torch.tensor(DESCALE, device=device)
+    q, k, v = _lay_out([q, k, v], case.layout)
     if case.mask:
         extras["mask"] = patterns.dense(case.mask, case.batch, case.seq, device)
     if case.bias:
@@ -117,7 +147,20 @@ def without_option(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
     return replace(case, option=""), inputs._replace(slopes=None, sinks=None)
 
 
+def paginate(case: Case, inputs: Inputs) -> tuple[Inputs, Tensor]:
+    """K and V cut into pages and shuffled, as in a server that has run for a while, and the block table."""
+    device = inputs.k.device
+    pages = case.batch * case.seq // case.page
+    order = torch.randperm(pages, generator=torch.Generator(device).manual_seed(0), device=device)
+    pools = [cache.unflatten(1, (-1, case.page)).flatten(0, 1)[order] for cache in (inputs.k, inputs.v)]
+    _, k, v = _lay_out([inputs.q, *pools], case.layout)
+    return inputs._replace(k=k, v=v), order.argsort().int().view(case.batch, -1)
+
+
 def _lay_out(tensors: list[Tensor], layout: str) -> list[Tensor]:
+    if layout == LATENT:
+        q, k, v = tensors
+        return [q, k, k[..., : v.shape[-1]]]
     for axis, letter in enumerate(layout):
         if letter.isdigit():
             count = int(letter)

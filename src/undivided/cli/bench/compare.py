@@ -1,7 +1,6 @@
 """Check and time several contenders on one case."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Mapping
 
@@ -9,11 +8,12 @@ import torch
 
 from undivided.cli.bench import clocks
 from undivided.cli.bench.accuracy import Reference
-from undivided.cli.bench.cases import Case, draw, without_option
+from undivided.cli.bench.cases import FP8, Case, Inputs, draw
 from undivided.cli.bench.report import Row
 from undivided.cli.bench.steps import Contender, Step, UnavailableError
 
 WRONG = 1e-2  # a peer with this error is not computing attention, and sets no mark
+WRONG_IN_FP8 = 6e-2  # where the softmax weights keep three bits of mantissa
 TOLERANCE = 2  # times the error of the peer that does
 NOISE = 1e-5  # below this, the float32 reference is no better than what it judges
 
@@ -24,15 +24,18 @@ def compare(
     """The row's figures are seconds per call."""
     row = Row(str(case))
     inputs = draw(case, device)
+    references: dict[Case, Reference] = {}
 
-    @functools.cache
-    def reference(plain: bool) -> Reference:
-        return Reference(*without_option(case, inputs)) if plain else Reference(case, inputs)
+    def reference(case: Case, inputs: Inputs) -> Reference:
+        if case not in references:
+            references[case] = Reference(case, inputs)
+        return references[case]
 
     def check(name: str, step: Step) -> None:
         results = step.results()
         if not case.dropout:  # each kernel drops other weights, so there is nothing to compare with
-            row.errors[name] = max(row.errors.get(name, 0), reference(step.plain).error(results))
+            error = reference(*(step.instead or (case, inputs))).error(results)
+            row.errors[name] = max(row.errors.get(name, 0), error)
 
     steps = {}
     for name, prepare in contenders.items():
@@ -44,7 +47,7 @@ def compare(
     # Once more, for a kernel that leaves state behind and is right only the first time.
     for name, step in steps.items():
         check(name, step)
-    _judge(row, subject=next(iter(contenders)))
+    _judge(row, subject=next(iter(contenders)), wrong=WRONG_IN_FP8 if case.dtype == FP8 else WRONG)
     return row
 
 
@@ -61,13 +64,13 @@ def noting_refusal(row: Row, name: str) -> Iterator[None]:
         row.refusals[name] = f"{type(error).__name__}: {error}"
 
 
-def _judge(row: Row, subject: str) -> None:
+def _judge(row: Row, subject: str, wrong: float) -> None:
     if subject not in row.figures:
         return
     errors = dict.fromkeys(row.figures, 0.0) | row.errors
-    peers = [name for name in row.figures if name != subject and errors[name] < WRONG]
+    peers = [name for name in row.figures if name != subject and errors[name] < wrong]
     fastest = min(peers, key=row.figures.__getitem__, default=None)
-    allowed = WRONG if fastest is None else max(TOLERANCE * errors[fastest], NOISE)
+    allowed = wrong if fastest is None else max(TOLERANCE * errors[fastest], NOISE)
     row.inaccurate = errors[subject] > allowed
     if fastest is not None and not row.inaccurate:
         row.ratio = row.figures[fastest] / row.figures[subject]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import undivided as ud
-from undivided.cli.bench.cases import Case, Inputs, draw, without_option
+from undivided.cli.bench.cases import Case, Inputs, draw, paginate, without_option
 from undivided.cli.bench.steps import Step, is_hopper, packing, step_of, views
 
 # A way to tell Undivided about a case's mask, given as a boolean tensor: the keywords for the call.
@@ -38,17 +38,23 @@ def key_lengths(mask: Tensor) -> dict[str, Any]:
 
 
 def attention(case: Case, inputs: Inputs, form: Form = prepared, **options: Any) -> Step:
-    keywords, axes = _arguments(case, inputs, form)
-    function = ud.attention_varlen if case.lengths else ud.attention
+    inputs, keywords, axes = _arguments(case, inputs, form)
+    function: Any = ud.attention_with_cache if case.decode else ud.attention_varlen if case.lengths else ud.attention
     return step_of(case, inputs, partial(function, **keywords, **options), axes)
 
 
 def plain(case: Case, inputs: Inputs) -> Step:
-    return replace(attention(*without_option(case, inputs)), plain=True)
+    return _baseline(*without_option(case, inputs))
+
+
+def variant(case: Case, inputs: Inputs, change: Callable[[Case], Case]) -> Step:
+    """A related case, on tensors of its own. Its rate is reckoned from the row's work, so it must have as much."""
+    other = change(case)
+    return _baseline(other, draw(other, inputs.q.device))
 
 
 def contiguous(case: Case, inputs: Inputs) -> Step:
-    return attention(replace(case, layout="bshd"), inputs.map(Tensor.contiguous))
+    return attention(replace(case, layout="bshd", page=0), inputs.map(Tensor.contiguous))
 
 
 def dense(case: Case, inputs: Inputs) -> Step:
@@ -73,16 +79,19 @@ def backend(case: Case, device: torch.device) -> str:
     """The name of the back end that `attention` runs."""
     if forced := _forced_backend(device):
         return forced
-    inputs = draw(case, device)
-    keywords, axes = _arguments(case, inputs, raw)
+    inputs, keywords, axes = _arguments(case, draw(case, device), raw)
     there, _ = views(case, axes)
     q, k, v = (there(tensor).requires_grad_(case.backward) for tensor in inputs[:3])
     return str(ud.explain(q, k, v, **keywords).backend)
 
 
-def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[dict[str, Any], str]:
-    """The call's keywords, and the axes of its q, k and v."""
-    keywords = {
+def _baseline(case: Case, inputs: Inputs) -> Step:
+    return replace(attention(case, inputs), instead=(case, inputs))
+
+
+def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str, Any], str]:
+    """The call's tensors, its keywords, and the axes of its q, k and v."""
+    keywords: dict[str, Any] = {
         "causal": case.causal,
         "softcap": case.softcap,
         "dropout": case.dropout,
@@ -90,14 +99,20 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[dict[str, Any], 
         "sinks": inputs.sinks,
         "backend": _forced_backend(inputs.q.device),
     }
+    if inputs.descale is not None:
+        keywords["descale"] = None, inputs.descale, inputs.descale
+    if case.page:
+        inputs, keywords["block_table"] = paginate(case, inputs)
+    if case.decode:
+        return inputs, keywords | {"cache_lengths": inputs.cache_lengths}, "bshd"
     if case.lengths:
-        return keywords | packing(case.lengths, inputs.q.device), "thd"
+        return inputs, keywords | packing(case.lengths, inputs.q.device), "thd"
     mask, bias = inputs.mask, inputs.bias
     if mask is not None and bias is not None and case.groups > 1:
         # A `Mask` has one batch axis, so the tensor goes in as it is.
-        return keywords | {"mask": mask.unflatten(0, (case.groups, -1)), "bias": bias[:, None]}, "gbshd"
+        return inputs, keywords | {"mask": mask.unflatten(0, (case.groups, -1)), "bias": bias[:, None]}, "gbshd"
     axes = "bhsd" if case.layout == "bhsd" else "bshd"
-    return keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes
+    return inputs, keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes
 
 
 def _forced_backend(device: torch.device) -> str | None:

@@ -69,6 +69,9 @@ def fa3(case: Case, inputs: Inputs) -> Step:
     if module.__name__ == "fa3_fwd_interface" and (case.backward or case.dtype == "float16" or case.mask == "window"):
         raise UnavailableError("the fa3-fwd wheel has no backward, no float16 and no window")
     options: dict[str, Any] = {"causal": case.causal or bool(case.mask)}
+    if case.decode:
+        options["cache_seqlens"] = inputs.cache_lengths
+        return step_of(case, inputs, partial(module.flash_attn_with_kvcache, **options), "bshd")
     if lengths := _packed_lengths(case):
         options |= packing(lengths, inputs.q.device)
         return step_of(case, inputs, partial(module.flash_attn_varlen_func, **options), "thd")

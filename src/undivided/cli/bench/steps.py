@@ -20,7 +20,7 @@ class Step:
     run: Callable[[], Sequence[Tensor]]  # gives the output, or the gradients of q, k, v and what else is learned
     restore: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # brings those to the shapes of `Inputs`, untimed
     scope: Scope = contextlib.nullcontext  # entered around many runs, so that its cost is not counted in one
-    plain: bool = False  # leaves out the case's option, and is checked against a reference that does too
+    instead: tuple[Case, Inputs] | None = None  # a baseline's own problem, which gets a reference of its own
 
     def results(self) -> Sequence[Tensor]:
         with self.scope():

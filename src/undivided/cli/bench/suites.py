@@ -1,6 +1,7 @@
 """The suites: which cases, against whom, measured how."""
 
 import random
+import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from undivided.cli.bench import clocks, first_calls, ours, peers
-from undivided.cli.bench.cases import LAYOUTS, Case
+from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case
 from undivided.cli.bench.compare import compare
 from undivided.cli.bench.report import Row
 from undivided.cli.bench.steps import Contender
@@ -17,6 +18,7 @@ from undivided.cli.bench.steps import Contender
 UNITS: dict[str, Callable[[float, float], float]] = {
     "TFLOP/s": lambda flops, seconds: flops / seconds / 1e12,
     "GFLOP/s": lambda flops, seconds: flops / seconds / 1e9,
+    "GB/s": lambda size, seconds: size / seconds / 1e9,
     "milliseconds": lambda _, seconds: seconds * 1e3,
     "microseconds": lambda _, seconds: seconds * 1e6,
 }
@@ -34,8 +36,8 @@ class Suite:
     def measure(self, case: Case) -> Row:
         device = torch.device(self.device)
         row = self.method(case, self.contenders, device)
-        flops = case.flops(device)
-        row.figures = {name: UNITS[self.unit](flops, seconds) for name, seconds in row.figures.items()}
+        work = case.cache_bytes() if case.decode else case.flops(device)  # memory is what limits decoding
+        row.figures = {name: UNITS[self.unit](work, seconds) for name, seconds in row.figures.items()}
         if next(iter(self.contenders)) in row.figures:
             row.backend = ours.backend(case, device)
         return row
@@ -55,6 +57,10 @@ WIDTH = 2048  # heads times head size
 
 def _plain(batch: int, seq: int, heads: int, dim: int, causal: bool = False) -> Case:
     return Case(batch, seq, heads, heads, dim, dim, causal)
+
+
+def _decode(batch: int, seq: int) -> Case:
+    return Case(batch, seq, heads=32, kv_heads=8, dim=128, dim_v=128, decode=True)
 
 
 def _backward(cases: Sequence[Case]) -> list[Case]:
@@ -82,6 +88,19 @@ def _mixed_lengths(count: int = 24, shortest: int = 64, longest: int = 8192) -> 
     """Both ends, and the rest drawn evenly on a log scale."""
     uniform = random.Random(0).random
     return [shortest, longest, *(round(shortest * (longest / shortest) ** uniform()) for _ in range(count - 2))]
+
+
+def _ragged(lengths: Sequence[int]) -> Case:
+    return replace(_decode(len(lengths), max(lengths)), cached=tuple(random.Random(0).sample(lengths, len(lengths))))
+
+
+def _equal_lengths(case: Case) -> Case:
+    return replace(case, seq=round(statistics.mean(case.cached)), cached=())
+
+
+def _ordinary_heads(case: Case) -> Case:
+    """The same batch, at the length that makes its cache as large."""
+    return _decode(case.batch, case.cache_bytes() // _decode(case.batch, 1).cache_bytes())
 
 
 SHORT = [
@@ -126,6 +145,17 @@ DROPPED = [
 T5 = replace(_plain(32, 512, 12, 64), bias="learned")
 # Triangle attention in two proteins of 256 residues: each row of a protein's pairs is one batch entry.
 ALPHAFOLD = replace(_plain(2 * 256, 256, 4, 32), groups=2, bias="learned", mask="padding")
+DECODE = [_decode(batch, seq) for batch, seq in ((1, 32768), (1, 131072), (16, 8192), (128, 2048))]
+PAGED = [replace(case, page=16) for case in DECODE] + [replace(DECODE[2], page=page) for page in (1, 256)]
+RAGGED = _ragged(_mixed_lengths(64, 100, 64_000))
+LATENT_HEADS = [
+    Case(batch, seq, heads=16, kv_heads=1, dim=576, dim_v=512, layout=LATENT, decode=True)
+    for batch, seq in ((4, 131072), (16, 32768), (128, 8192))
+]
+FP8_CACHES = [replace(_decode(batch, seq), fp8_cache=True) for batch, seq in ((1, 131072), (4, 65536), (16, 32768))]
+ALL_FP8 = [
+    replace(_plain(1, TOKENS, WIDTH // dim, dim, causal), dtype=FP8) for dim in (128, 256) for causal in (False, True)
+]
 
 PEERS: dict[str, Contender] = {
     "cudnn": partial(peers.sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
@@ -200,6 +230,33 @@ SUITES = {
     ),
     "options/dropout": Suite("Dropout, with unchecked results", _both_passes(DROPPED), _ours_and("cudnn", "fa2")),
     "options/bias": Suite("The learned biases of T5 and AlphaFold", _both_passes([T5, ALPHAFOLD]), GENERAL),
+    "decode": Suite("Decoding", DECODE, DENSE, "GB/s"),
+    "fp8": Suite("Forward in FP8", ALL_FP8, DENSE),
+    "serving/pages": Suite(
+        "Shuffled pages against a contiguous cache",
+        PAGED,
+        {"paged": ours.attention, "contiguous": ours.contiguous},
+        "GB/s",
+    ),
+    "serving/lengths": Suite(
+        "Caches of 100 to 64,000 tokens against equal ones",
+        [RAGGED],
+        {"ragged": ours.attention, "equal": partial(ours.variant, change=_equal_lengths)},
+        "GB/s",
+    ),
+    "serving/peers": Suite("Caches of 100 to 64,000 tokens", [RAGGED], _ours_and("fa3"), "GB/s"),
+    "serving/latent": Suite(
+        "Latent attention against ordinary decoding",
+        LATENT_HEADS,
+        {"latent": ours.attention, "ordinary": partial(ours.variant, change=_ordinary_heads)},
+        "GB/s",
+    ),
+    "serving/fp8": Suite(
+        "An FP8 cache against one in bf16",
+        FP8_CACHES,
+        {"fp8": ours.attention, "bf16": partial(ours.variant, change=partial(replace, fp8_cache=False))},
+        "microseconds",
+    ),
     "layouts": Suite(
         "Other layouts against contiguous bshd", STRIDED, {"strided": ours.attention, "contiguous": ours.contiguous}
     ),
