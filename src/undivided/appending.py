@@ -7,7 +7,7 @@ from torch import Tensor
 
 from undivided import value_checks
 from undivided.backends import appends
-from undivided.problem import Append
+from undivided.problem import Append, as_promised
 
 
 def run(job: Append) -> Tensor:
@@ -30,7 +30,7 @@ def run(job: Append) -> Tensor:
     "Tensor? descale_k, Tensor? descale_v, bool by_slot) -> Tensor",
 )
 def operator(*args: Any) -> Tensor:
-    job = Append(*args)
+    job = Append(*as_promised(Append._fields, args))
     value_checks.append(job)
     return run(job)
 

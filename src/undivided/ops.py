@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from undivided import checks, dispatch, value_checks
-from undivided.problem import TENSORS, Gradients, Options, Problem, Result
+from undivided.problem import TENSORS, Gradients, Options, Problem, Result, as_promised
 
 
 def forward(problem: Problem, candidates: str) -> tuple[str, Result]:
@@ -81,7 +81,7 @@ class Call:
         return torch.ops.undivided.attention_backward.default(*tensors, *self.flat())
 
     def problem(self, tensors: Sequence[Tensor | None]) -> Problem:
-        return wanting(Problem.of(self.options, tensors[: len(TENSORS)]), self.bias_grad, self.sinks_grad)
+        return wanting(Problem.of(self.options, as_promised(TENSORS, tensors)), self.bias_grad, self.sinks_grad)
 
 
 # The schemas follow Problem and Options, so a new field needs no change here.
@@ -185,6 +185,5 @@ def _mapped(operator: Any, size: int, in_dims: Sequence[Any], args: Sequence[Any
         results = [operator(*(None if t is None else t[i] for t in stacked), *call.flat()) for i in range(size)]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
     folded = [None if t is None else t.flatten(0, 1) for t in stacked]
-    folded = [t if t is None or t.is_floating_point() else t.contiguous() for t in folded]
     batch = problem.q.shape[1]
     return tuple(t.unflatten(0, (size, batch if t.ndim > 1 else 0)) for t in operator(*folded, *call.flat()))

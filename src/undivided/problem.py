@@ -118,6 +118,19 @@ class Problem(NamedTuple):
 
 
 TENSORS = tuple(name for name in Problem._fields if name != "options")
+# The fields of Problem and Append that back ends may take to be contiguous.
+_CONTIGUOUS = frozenset((
+    "mask_intervals", "mask_bits", "q_lengths", "kv_lengths", "kv_starts", "q_offsets", "cu_seqlens_q", "cu_seqlens_k",
+    "block_table", "descale_q", "descale_k", "descale_v", "starts",
+))  # fmt: skip
+
+
+def as_promised(names: Sequence[str], values: Sequence[Any]) -> list[Any]:
+    """An operator's arguments, contiguous where promised: tracing drops a `contiguous()` that had nothing to do."""
+    return [
+        value.contiguous() if value is not None and name in _CONTIGUOUS else value
+        for name, value in zip(names, values, strict=False)
+    ]
 
 
 class Result(NamedTuple):
