@@ -1,5 +1,6 @@
 """Turns the arguments of a public call into a Problem."""
 
+import itertools
 import math
 from typing import Any
 
@@ -153,9 +154,9 @@ def with_options(
     if right is not None and right >= 2 * MAX_POSITION:
         right = None
 
-    scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
-    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale, q.dtype)
+    if softcap is not None:
+        softcap = checks.softcap(softcap, scale, q.dtype)
     if type(dropout) is not float:
         dropout = checks.number("dropout", dropout)
     if not 0 <= dropout < 1:
@@ -244,6 +245,8 @@ def _near(left: int | None, right: int | None, offset: int, alibi: bool) -> tupl
 
 
 def _bound(name: str, value: object, tokens: int) -> int:
+    if type(value) is not int and isinstance(value, Tensor):
+        raise TypeError(f"{name} must be an integer, got Tensor; it is optional and can be left out")
     # A traced bound may come from `.item()`, and then cannot be branched on.
     bound = checks.integer(name, value, None if torch.compiler.is_compiling() else 0)
     return torch.sym_min(torch.sym_max(bound, 0), tokens)
@@ -321,6 +324,12 @@ def per_score(
             tensors[name] = value[(None,) * missing] if missing else value
     if len(batch) == 1:
         return tensors, ()
-    if all(t.shape[:-3] == batch or math.prod(t.shape[:-3]) == 1 for t in tensors.values()):
+    if all(math.prod(t.shape[:-3]) == 1 or (t.shape[:-3] == batch and _flattens(t)) for t in tensors.values()):
         return {name: t.flatten(0, -4) for name, t in tensors.items()}, ()
     return tensors, batch
+
+
+def _flattens(x: Tensor) -> bool:
+    """Whether the batch axes merge without a copy. They do not if some are expanded, sliced or transposed."""
+    axes = [axis for axis in range(x.ndim - 3) if x.shape[axis] != 1]
+    return all(x.stride(outer) == x.stride(inner) * x.shape[inner] for outer, inner in itertools.pairwise(axes))

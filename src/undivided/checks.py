@@ -15,6 +15,7 @@ INPUTS = (*FLOATS, FP8)
 INTEGERS = (torch.int32, torch.int64)
 # Positions and lengths stay within this and window sides within twice this, so that their sums fit in int32.
 MAX_POSITION = 2**29
+_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
@@ -45,14 +46,29 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return value
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: Any, dtype: torch.dtype = torch.float64) -> float:
+    """`dtype` is that of the call. All but float64 compute their scores in float32."""
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
         value = float(value)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
+    if not abs(value) <= _FLOAT32_MAX:
+        if not -math.inf < value < math.inf:
+            raise ValueError(f"{name} must be finite, got {value}")
+        if dtype is not torch.float64:
+            raise ValueError(f"{name} must be at most {_FLOAT32_MAX:.2g} in size unless q is float64, got {value}")
     return value
+
+
+def softcap(value: Any, scale: float, dtype: torch.dtype) -> float:
+    cap = number("softcap", value, dtype)
+    if cap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {cap}")
+    # Back ends divide by it, or multiply by scale / softcap.
+    if dtype is not torch.float64 and (cap < _FLOAT32_TINY or abs(scale) > cap * _FLOAT32_MAX):
+        least = max(_FLOAT32_TINY, abs(scale) / _FLOAT32_MAX)
+        raise ValueError(f"softcap must be at least {least:.2g} with a scale of {scale} unless q is float64, got {cap}")
+    return cap
 
 
 def flag(name: str, value: object) -> bool:
