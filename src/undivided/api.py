@@ -207,15 +207,21 @@ def write_cache(
     execution.append(cache_arguments.slotted(k_cache, v_cache, slots, k, v, descale))
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, /, **options: Any) -> dispatch.Explanation:
+def explain(*tensors: Tensor, **options: Any) -> dispatch.Explanation:
     """Say which back end a call would take, and why not the others, without running it.
 
-    The options are those of `attention`, or of `attention_varlen` if `cu_seqlens_q` is among them, or of
-    `attention_with_cache` if `cache_lengths` is.
+    It takes q, k and v, by position or by name. The options are those of `attention`, or of `attention_varlen` if
+    `cu_seqlens_q` is among them, or of `attention_with_cache` if `cache_lengths` is. There, k and v are the caches;
+    once the caches are given, `k=` and `v=` are the tokens to append.
     """
     packed, cached = "cu_seqlens_q" in options, "cache_lengths" in options
     function: Any = attention_varlen if packed else attention_with_cache if cached else attention
-    call = inspect.signature(function).bind(q, k, v, **options)
+    if len(tensors) > 3:
+        raise TypeError(f"explain takes only q, k and v by position, got {len(tensors)} arguments; name the others")
+    for name in ("q", "k", "v")[max(len(tensors), 1) :]:
+        if cached and name in options and f"{name}_cache" not in options:
+            options[f"{name}_cache"] = options.pop(name)
+    call = inspect.signature(function).bind(*tensors, **options)
     call.apply_defaults()
     given = call.arguments
     backend, shared = given.pop("backend"), tuple(given.pop(name) for name in arguments.SHARED)
@@ -224,5 +230,5 @@ def explain(q: Tensor, k: Tensor, v: Tensor, /, **options: Any) -> dispatch.Expl
     else:
         problem = (arguments.packed if packed else arguments.dense)(**given, shared=shared)
     if problem.options.dropout:
-        problem = problem._replace(seed=q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
+        problem = problem._replace(seed=problem.q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
     return dispatch.explain(problem, dispatch.candidates(backend))
