@@ -229,6 +229,6 @@ def explain(*tensors: Tensor, **options: Any) -> dispatch.Explanation:
         problem = cache_arguments.cached(**given, shared=shared)[0]
     else:
         problem = (arguments.packed if packed else arguments.dense)(**given, shared=shared)
-    if problem.options.dropout:
-        problem = problem._replace(seed=problem.q.new_zeros((), dtype=torch.int64))  # drawing one would move the generator
+    if problem.options.dropout:  # drawing a seed would move the generator
+        problem = problem._replace(seed=problem.q.new_zeros((), dtype=torch.int64))
     return dispatch.explain(problem, dispatch.candidates(backend))
