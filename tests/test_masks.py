@@ -524,6 +524,16 @@ def test_a_million_tokens_of_intervals_stay_linear():
     ] * 32
 
 
+@pytest.mark.parametrize(("seq", "size"), [(2**15, 2**17), (2**20, 2**27)])
+def test_hopper_plans_have_the_documented_size(seq, size):
+    from undivided.backends.hopper import mask_plans
+
+    mask = mask_plans.Mask(zeros(3, 2, seq, 1, 2, device="meta"), None)
+    with mock.patch.object(mask_plans, "launch"):
+        plans = mask_plans._plan(mask, seq, seq)
+    assert sum(plan.cells.nbytes for plan in plans) == 3 * 2 * size
+
+
 @everywhere
 def test_a_long_sequence_of_documents(target):
     seq, length = (1_000_000, 500) if target is HOPPER else (60_000, 125)
@@ -717,7 +727,78 @@ def test_a_mask_first_used_in_a_capture_or_on_another_stream(target, kind):
     assert_follows(main, visible, tensors)
 
 
+def in_every_role(mask, device):
+    """The mask alone and combined with parts that hide nothing."""
+    everything = torch.ones(1, dtype=torch.bool, device=device)
+    return mask, mask & masks.from_dense(everything), masks.from_dense(~everything) | mask
+
+
+REWRITTEN = {
+    "documents": lambda ids, lengths, keys: masks.documents(ids),
+    "prefix": lambda ids, lengths, keys: masks.prefix(lengths),
+    "dense": lambda ids, lengths, keys: masks.from_dense(keys),
+    "assembled": assemble,
+}
+
+
+@pytest.mark.parametrize("batch", [(2,), (3, 2)])
+@pytest.mark.parametrize("kind", REWRITTEN)
+def test_nothing_is_kept_for_a_mask_that_a_compiled_function_built(kind, batch):
+    torch.compiler.reset()
+    parts, tensors = changing_mask("cpu", 70, 0)[0], inputs(BLOCKWISE, 70, 70, batch=batch)
+    built = torch.compile(REWRITTEN[kind], fullgraph=True, backend="aot_eager")(*parts)
+    for mask in in_every_role(built, "cpu"):
+        first, second = problem_of(tensors, mask), problem_of(tensors, mask)
+        assert first.mask_intervals is None or first.mask_intervals is not second.mask_intervals
+        assert first.mask_bits is None or first.mask_bits is not second.mask_bits
+        assert not mask._kept
+        assert torch.equal(mask.to_dense(70), REWRITTEN[kind](*parts).to_dense(70))
+
+
+def test_where_a_mask_was_built_does_not_recompile():
+    torch.compiler.reset()
+    (parts, visible), tensors = changing_mask("cpu", 70, 0), inputs(BLOCKWISE, 70, 70)
+    built = torch.compile(assemble, fullgraph=True, backend="aot_eager")(*parts)
+    compiled = torch.compile(attend(BLOCKWISE), fullgraph=True, backend="aot_eager")
+    with_gradients(compiled, tensors, assemble(*parts))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_follows(with_gradients(compiled, tensors, built), visible, tensors)
+
+
+@only_hopper
+@pytest.mark.parametrize("kind", REWRITTEN)
+def test_eager_calls_follow_a_mask_that_a_graph_rewrites(target, kind):
+    parts, tensors, build = changing_mask("cuda", 300, 0)[0], inputs(target, 300, 300), REWRITTEN[kind]
+    build(*parts)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        built = build(*parts)
+    roles = in_every_role(built, "cuda")
+    for seed in (1, 2, 3):
+        for old, new in zip(parts, changing_mask("cuda", 300, seed)[0], strict=True):
+            old.copy_(new)
+        graph.replay()
+        for mask in roles:
+            assert_follows(with_gradients(attend(target), tensors, mask), build(*parts).to_dense(300), tensors)
+
+
 # Pictures and errors
+
+
+@pytest.mark.parametrize("kind", REWRITTEN)
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda q, mask: ud.attention(q, q, q, bias=mask),
+        lambda q, mask: ud.attention(q, q, q, scale=mask),
+        lambda q, mask: masks.from_dense(mask),
+        lambda q, mask: ~mask,
+        lambda q, mask: mask.shape,
+        lambda q, mask: torch.nn.functional.scaled_dot_product_attention(q, q, q, mask),
+    ],
+)
+def test_errors_call_every_mask_a_mask(kind, misuse):
+    with pytest.raises((TypeError, AttributeError), match=r"(got|not) Mask$|'Mask'"):
+        misuse(torch.zeros(2, 70, 1, 8), REWRITTEN[kind](*changing_mask("cpu", 70, 0)[0]))
 
 
 def test_printing_draws_the_mask():

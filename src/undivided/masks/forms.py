@@ -86,6 +86,11 @@ def for_keeping(forms: Forms) -> Forms:
     return Forms(_keep(forms.intervals), _keep(forms.bits))
 
 
+def aliases(forms: Forms) -> Forms:
+    """The same memory as new tensor objects, for which no back end has a plan."""
+    return Forms(*[None if x is None else x.detach() for x in forms])
+
+
 def _flatten(x: Tensor | None, batch: tuple[int, ...], inner: int) -> Tensor | None:
     if x is None:
         return None

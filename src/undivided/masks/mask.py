@@ -34,6 +34,11 @@ class Mask:
         self._extent = extent
         self._positional = positional  # it depends on `Site.offset`
         self._kept: dict[Hashable, Forms] = {}
+        self._replayed = _recording(extent.device)  # a graph may write its tensors again
+
+    def __init_subclass__(cls) -> None:
+        # Errors from Python, PyTorch and us name a value's type, and only Mask is public. Pickle reads `__qualname__`.
+        cls.__name__ = "Mask"
 
     def __and__(self, other: "Mask") -> "Mask":
         return _combine(self, other, union=False)
@@ -75,16 +80,21 @@ class Mask:
     def _forms(self, site: Site, batch: tuple[int, ...] | None = None) -> Forms:
         """Flattens `batch`, if given. Back ends know their plans by the identity of these tensors, so they are kept."""
         site = site if self._positional else Site(site.seq_q, site.seq_k, 0, site.device)
-        key = _key(site, batch)
+        changing = self._changing()
+        key = None if changing else _key(site, batch)
         if key is not None and (kept := self._kept.get(key)) is not None:
             return kept
         built = self._build(site)
         built = forms.for_keeping(built if batch is None else forms.flatten_batch(built, batch))
         if key is None:
-            return built
+            return forms.aliases(built) if changing else built
         if len(self._kept) >= _MOST_KEPT:
             self._kept.clear()
         return self._kept.setdefault(key, built)
+
+    def _changing(self) -> bool:
+        """Whether nothing may be kept for its tensors. A compiled call keeps nothing, and must not guard on this."""
+        return not torch.compiler.is_compiling() and self._replayed
 
     def _site(self, seq_q: int | None, seq_k: int | None) -> Site:
         own = self._extent
@@ -117,7 +127,7 @@ class Stored(Mask):
         return self._stored
 
     def _forms(self, site: Site, batch: tuple[int, ...] | None = None) -> Forms:
-        return self._stored if batch is None else super()._forms(site, batch)
+        return self._stored if batch is None and not self._changing() else super()._forms(site, batch)
 
 
 class _Combined(Mask):
@@ -126,6 +136,7 @@ class _Combined(Mask):
     def __init__(self, a: Mask, b: Mask, union: bool) -> None:
         super().__init__(a._extent.join(b._extent), a._positional or b._positional)
         self._a, self._b, self._union = a, b, union
+        self._replayed = self._replayed or a._changing() or b._changing()
 
     def _build(self, site: Site) -> Forms:
         a, b = self._a._forms(site), self._b._forms(site)
@@ -173,6 +184,8 @@ def _combine(a: Mask, b: object, union: bool) -> Mask:
     extent = combined._extent
     if combined._positional or extent.device is None:
         return combined
+    if combined._replayed and not _recording(extent.device):  # it follows the replays that write its parts
+        return combined
     if extent.seq_q is not None:
         return Stored(extent, combined._build(combined._site(None, None)))
     if isinstance(a, Stored) and isinstance(b, Stored):
@@ -181,6 +194,13 @@ def _combine(a: Mask, b: object, union: bool) -> Mask:
         if a._stored.bits is None and b._stored.bits is None:
             return Stored(extent, forms.either(a._stored, b._stored, seq_q=0))
     return combined
+
+
+def _recording(device: torch.device | None) -> bool:
+    """Whether tensors made now may belong to a CUDA graph: a captured one, or one that a compiler makes."""
+    if device is None:
+        return False
+    return torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def _key(site: Site, batch: tuple[int, ...] | None) -> Hashable:
