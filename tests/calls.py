@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cases import BF16, FP8
+
 
 class Call(NamedTuple):
     """q, k, v and `d_out` are (batch..., seq, heads, dim) whatever the layout, or (tokens, heads, dim) if packed."""
@@ -17,10 +19,15 @@ class Call(NamedTuple):
     options: dict
     d_out: Tensor | None = None  # all ones by default
     d_lse: Tensor | None = None  # zeros by default
+    new: tuple[Tensor, Tensor] | None = None  # to append, if k and v are caches
 
     @property
     def packed(self):
         return "cu_seqlens_q" in self.options
+
+    @property
+    def out_dtype(self):
+        return BF16 if self.q.dtype == FP8 else self.q.dtype
 
     def differentiable_inputs(self):
         named = {"q": self.q, "k": self.k, "v": self.v}
@@ -106,7 +113,7 @@ def build(case, device):
     q, d_out = normal(*q_padding.shape, case.heads, case.dim), normal(*q_padding.shape, case.heads, v_dim)
     k, v = normal(*k_padding.shape, kv_heads, case.dim), normal(*k_padding.shape, kv_heads, v_dim)
     d_lse = normal(*q_padding.shape, case.heads).mT.to(device, torch.promote_types(case.dtype, torch.float32))
-    options = _options(case, device, normal)
+    options = options_of(case, device, normal)
     if case.scores != "random":
         # The products are exact in every dtype, or plain PyTorch's error, and so the tolerance, would be vast.
         # Neighbouring rows get different multiples, so that only some rows of a warp meet a new maximum.
@@ -130,7 +137,7 @@ def build(case, device):
     return Call(q, k, v, options, d_out, d_lse)
 
 
-def _options(case, device, normal):
+def options_of(case, device, normal):
     """Only those that the case sets."""
     names = ("causal", "window", "scale", "softcap", "dropout", "deterministic", "layout", "q_offset")
     options = {name: getattr(case, name) for name in names if getattr(case, name) != getattr(type(case), name)}

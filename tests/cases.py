@@ -1,4 +1,4 @@
-"""The one table of cases. `calls.build` turns a case into tensors."""
+"""The table of cases, which `cache_cases` continues. `calls.build` turns a case into tensors."""
 
 import random
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+FP8 = torch.float8_e4m3fn
 
 # Each (dtype, head size, V's head size) costs a kernel compile, so 16-bit cases keep to these.
 HEAD_SIZES = [(d, d) for d in (8, 40, 64, 72, 96, 128, 160, 192, 256)] + [(192, 128), (64, 256), (256, 64)]

@@ -10,13 +10,18 @@ Plain PyTorch is `math` with every step in the inputs' dtype. The floor has two 
 Two things are stricter than the rule. The LSE is held to plain PyTorch in float32, since it is returned in float32.
 And our own back ends must meet the rule in every run of `RUN` tokens, or the large values of a short row would hide a
 wrong key in a long one.
+
+For FP8, plain PyTorch works in the output's dtype. A kernel that multiplies on the FP8 tensor cores has to round the
+probabilities to FP8 as well, and is held to twice the error that this rounding and that of the output alone make.
 """
 
+import contextlib
 import functools
 
 import torch
 import torch.nn.functional as F
 
+from cases import FP8
 from targets import DROPOUT_SEED
 from undivided.backends import math
 from undivided.problem import Options, Problem
@@ -41,6 +46,9 @@ def problem_of(call):
         tensors["q_offsets"], offset = offset.flatten(), None
     if "alibi_slopes" in given:
         tensors["alibi_slopes"] = given["alibi_slopes"].view(-1, call.q.shape[-2])
+    for name, factors in zip("qkv", given.get("descale", (None,) * 3), strict=True):
+        if factors is not None:
+            tensors[f"descale_{name}"] = torch.atleast_2d(factors)
     if "dropout" in given:
         torch.manual_seed(DROPOUT_SEED)
         tensors["seed"] = torch.randint(2**62, (), device=call.q.device)
@@ -57,17 +65,29 @@ def problem_of(call):
     return Problem(q, k, v, options, **tensors)
 
 
+class _Fp8Weights(torch.overrides.TorchFunctionMode):
+    """Rounds what softmax returns to FP8, with each row's largest weight at 256 as in FlashAttention 3."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is not torch.Tensor.softmax:
+            return result
+        unit = result.amax(-1, keepdim=True) / 256
+        return (result / unit).to(FP8).to(result.dtype) * unit
+
+
 class Evaluation:
     """`math` in one dtype, ready to be differentiated several times."""
 
-    def __init__(self, call, dtype):
+    def __init__(self, call, dtype, fp8_weights=False):
         self.leaves = {
-            name: x.detach().to(torch.promote_types(x.dtype, dtype)).requires_grad_()
+            name: x.detach().to(dtype if x.dtype == FP8 else torch.promote_types(x.dtype, dtype)).requires_grad_()
             for name, x in call.differentiable_inputs().items()
         }
         options = call.options | self.leaves
         problem = problem_of(type(call)(*(options.pop(name) for name in "qkv"), options))
-        out, lse = math.attend(problem, dtype)
+        with _Fp8Weights() if fp8_weights else contextlib.nullcontext():
+            out, lse = math.attend(problem, dtype)
         self.out = out.reshape(*call.q.shape[:-1], -1)
         self.lse = lse.reshape(*call.q.shape[:-3], *lse.shape[1:])
 
@@ -78,10 +98,11 @@ class Evaluation:
 
 
 class Oracle:
-    def __init__(self, call):
+    def __init__(self, call, fp8_weights=False):
         self.call = call
-        self.wide = torch.promote_types(call.q.dtype, torch.float32)
-        self.exact, self.plain = Evaluation(call, torch.float64), Evaluation(call, call.q.dtype)
+        self.wide = torch.promote_types(call.out_dtype, torch.float32)
+        self.exact = Evaluation(call, torch.float64)
+        self.plain = Evaluation(call, self.wide if fp8_weights else call.out_dtype, fp8_weights)
         self.d_out = torch.ones_like(self.plain.out) if call.d_out is None else call.d_out
         self._gradients = {}
 
@@ -107,17 +128,18 @@ class Oracle:
     def check(self, results, in_runs=True):
         """Takes what `Target.run` returns, and reports everything that is wrong with it."""
         inputs = {f"d{name}": x for name, x in self.call.differentiable_inputs().items()}
-        exact, plain = {"out": self.exact.out.detach()}, {"out": self.plain.out.detach()}
+        exact, plain = {"out": self.exact.out.detach()}, {"out": self.plain.out.detach().to(self.call.out_dtype)}
         if "dq" in results:
             exact_gradients, plain_gradients = self.gradients("lse" in results)
             exact, plain = exact | exact_gradients, plain | plain_gradients
         if "lse" in results:
             exact["lse"] = self.exact.lse.detach()
 
+        dtypes = {"out": self.call.out_dtype, "lse": self.wide} | {name: x.dtype for name, x in inputs.items()}
         verdicts = {}
         for name, x in results.items():
             assert x.shape == exact[name].shape, name
-            assert x.dtype == (self.wide if name == "lse" else inputs.get(name, self.call.q).dtype), name
+            assert x.dtype == dtypes[name], name
             error = _distance(x, exact[name])
             if name == "lse":
                 verdicts[name] = error, self._lse_tolerance()
@@ -125,7 +147,7 @@ class Oracle:
             size = exact[name].abs()
             if name != "out":
                 size = size + self._sensitivities[name].abs()
-            unit = torch.finfo(self.call.q.dtype).eps + ACCUMULATION * torch.finfo(self.wide).eps
+            unit = torch.finfo(self.call.out_dtype).eps + ACCUMULATION * torch.finfo(self.wide).eps
             largest = _largest_in_run if in_runs and name not in ("dbias", "dsinks") else torch.amax
             plain_error = _distance(plain[name], exact[name]).nan_to_num(0, 0)  # an overflow excuses nothing
             # A run of tiny values may underflow, which is no fault at the scale of the whole tensor.
@@ -140,7 +162,7 @@ class Oracle:
     def _lse_tolerance(self):
         exact = self.exact.lse.detach()
         # A 16-bit kernel may take its exponentials to little more than 16-bit precision.
-        floor = torch.finfo(self.call.q.dtype).eps / 16
+        floor = torch.finfo(self.call.out_dtype).eps / 16
         floor += ACCUMULATION * torch.finfo(self.wide).eps * (1 + exact.nan_to_num(0, 0, 0).abs())
         return 2 * _distance(self._plain_lse, exact).nan_to_num(0, 0).max() + floor
 

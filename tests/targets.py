@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import undivided as ud
+from cases import FP8
 
 DROPOUT_SEED = 1234
 _MIB = 2**20
@@ -26,8 +27,16 @@ MODES = (OUT, LSE, GRAD, LSE_GRAD)
 
 def in_hopper_scope(call):
     """What the Hopper kernels promise to run, in every mode."""
+    if "block_table" in call.options:  # paged
+        return False
+    if call.k.dtype == FP8 and call.q.dtype != FP8:  # fp8_cache
+        return False
+    if call.q.dtype == FP8:  # fp8_q
+        return False
+    if (call.q.shape[-1], call.v.shape[-1]) == (576, 512):  # latent
+        return False
     sizes_fit = all(x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (call.q, call.v))
-    return sizes_fit and call.q.dtype in (torch.float16, torch.bfloat16)
+    return sizes_fit and call.out_dtype in (torch.float16, torch.bfloat16)
 
 
 class Target(NamedTuple):
@@ -72,7 +81,7 @@ class Target(NamedTuple):
         if poison:
             poison_free_memory()
         with torch.set_grad_enabled(mode.gradients):
-            returned = (ud.attention_varlen if call.packed else ud.attention)(*tensors, **options)
+            returned = _function(call)(*tensors, **options)
             out, lse = returned if mode.lse else (returned, None)
             out = _swap_layout(out, call)
         results = {"out": out, "lse": lse} if mode.lse else {"out": out}
@@ -88,7 +97,8 @@ class Target(NamedTuple):
 
     def _arguments(self, call, mode, leaves):
         options = call.options | leaves | {"return_lse": mode.lse, "backend": self.backend}
-        return [_swap_layout(options.pop(name), call) for name in "qkv"], options
+        tensors = [_swap_layout(options.pop(name), call) for name in "qkv"]
+        return tensors, options if call.new is None else options | dict(zip("kv", call.new, strict=True))
 
 
 TARGETS = [Target("cpu", name) for name in ("blockwise", "flash")]
@@ -106,6 +116,12 @@ def in_modes(*modes):
 
 def _on_hopper():
     return torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+
+
+def _function(call):
+    if "cache_lengths" in call.options:
+        return ud.attention_with_cache
+    return ud.attention_varlen if call.packed else ud.attention
 
 
 def _leaves(call, mode):

@@ -45,6 +45,12 @@ def test_dense_and_packed_calls_share_their_options():
     assert all(dense[name] == packed[name] for name in dense.keys() & packed.keys())
 
 
+def test_dense_and_cached_calls_share_their_options():
+    dense, cached = (inspect.signature(f).parameters for f in (ud.attention, ud.attention_with_cache))
+    assert dense.keys() - cached.keys() == {"q_lengths", "kv_lengths", "layout"}
+    assert all(dense[name] == cached[name] for name in dense.keys() & cached.keys() - {"k", "v"})
+
+
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_matches_pytorch_and_is_contiguous(layout):
     q, k, v = randn(2, 4, 5, 8), randn(2, 2, 7, 8), randn(2, 2, 7, 8)

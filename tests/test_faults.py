@@ -15,8 +15,10 @@ from math import exp, inf, log, nan
 import pytest
 import torch
 
+from cache_cases import cached
+from caches import Stored
 from calls import Call, arrange, build, integers, offsets
-from cases import BF16, FP16, FP32, FP64, Case, packed
+from cases import BF16, FP8, FP16, FP32, FP64, Case, packed
 from checking import Prepared
 from oracle import Oracle, assert_identical
 from targets import GRAD, LSE, LSE_GRAD, MODES, OUT, TARGETS, Target, in_modes, on
@@ -49,7 +51,7 @@ def scored(target, seq_q, scores, dtype=None, **options):
 def expect(target, mode, call, **expected):
     """Each expected value is one number, one for each token, or a tensor. All results but the LSE must be finite."""
     results = target.run(call, mode)
-    eps = torch.finfo(call.q.dtype).eps
+    eps = torch.finfo(call.out_dtype).eps
     for name, x in results.items():
         assert (~x.isnan() if name == "lse" else x.isfinite()).all(), f"{name} is not finite"
         if name in expected:
@@ -183,6 +185,16 @@ def test_visible_nan_comes_out(where, target, mode):
     assert (results["out"][1] == 2.5).all()
     if mode.lse:
         assert results["lse"][0, 0, 1].isnan() == (where != "v")
+
+
+@everywhere
+@pytest.mark.parametrize("seq_q", [1, 130])
+@pytest.mark.parametrize("q_dtype", [FP8, BF16], ids=["fp8_q", "fp8_cache"])
+def test_fp8_sums_keep_small_terms(q_dtype, seq_q, target):
+    keys = 2**17
+    q, k, v = (torch.zeros(1, seq, 1, 128, device=target.device) for seq in (seq_q, keys, keys))
+    v[:, : keys // 2], v[:, keys // 2 :] = 1, 0.25
+    expect(target, LSE, Call(q.to(q_dtype), k.to(FP8), v.to(FP8), {}), out=0.625, lse=log(keys))
 
 
 # Masks, bias and the LSE
@@ -322,6 +334,23 @@ def test_rubbish_past_the_lengths(capacity, lengths, target, mode):
     expect(target, mode, call, out=(counts[..., None] + 1) / 2, lse=counts.log())
 
 
+@in_modes(OUT, LSE)
+@everywhere
+@pytest.mark.parametrize("page_size", [None, 1, 16], ids=["decode", "paged_1", "paged_16"])
+@pytest.mark.parametrize(("capacity", "lengths"), [(64, (3, 37)), (8192, (2, 2000)), (65536, (2, 2000))])
+def test_rubbish_in_unused_cache_slots(capacity, lengths, page_size, target, mode):
+    """In the large caches, nearly every split of the keys has nothing in it."""
+    q, k, v, *_ = flat(target, 1, capacity, FP16, batch=2)
+    for row, length in enumerate(lengths):
+        k[row, length:] = v[row, length:] = nan
+    options = {"cache_lengths": integers(lengths, q.device)}
+    if page_size:
+        k, v = (x.view(-1, page_size, 1, DIM).flip(0) for x in (k, v))
+        options["block_table"] = torch.arange(len(k), device=q.device).flip(0).view(2, -1)
+    counts = torch.tensor(lengths, dtype=FP64).view(2, 1, 1)
+    expect(target, mode, Call(q, k, v, options), out=(counts[..., None] + 1) / 2, lse=counts.log())
+
+
 @main_modes
 @everywhere
 @pytest.mark.parametrize("seq_q", [1, 5])
@@ -426,6 +455,24 @@ def test_length_beyond_16_bits(target, mode):
 def test_zero_sizes(batch, seq_q, seq_k, target, mode):
     results = expect(target, mode, flat(target, seq_q, seq_k, batch=batch), out=0, lse=-inf, dq=0, dk=0, dv=0)
     assert results["out"].shape == (batch, seq_q, 1, DIM)
+
+
+@everywhere
+@pytest.mark.parametrize("page_size", [None, 16], ids=["decode", "paged"])
+def test_cache_offsets_beyond_32_bits(page_size, target):
+    stored = Stored(cached((16, 9, 13), page_size, capacity=16, append=1, heads=4, kv_heads=1), target.device)
+    call = stored.call
+    # The last row, or the last pages in use, start past 2^31 elements.
+    count, span = len(call.k), 2**13
+    stride = 2**31 // (count - 2 if page_size else count - 1) // 1024 * 1024 + 1024
+    buffer = torch.empty((count - 1) * stride + span, dtype=BF16, device=target.device)
+    used = buffer.as_strided((count, span), (stride, 1)).fill_(nan)
+    k, v = (
+        buffer.as_strided(x.shape, (stride, *x.stride()[1:]), at).copy_(x) for x, at in ((call.k, 0), (call.v, 4096))
+    )
+    stored.call = call._replace(k=k, v=v)
+    stored.check(target)
+    assert used.view(count, 2, -1)[..., 2048:].isnan().all()
 
 
 # Running on the GPU

@@ -180,10 +180,7 @@ def attention_with_cache(
     problem, job = cache_arguments.cached(
         q, k_cache, v_cache, cache_lengths, k, v, block_table, kv_starts, mask, bias, shared
     )
-    candidates = dispatch.candidates(backend)
-    if job is not None:
-        problem = problem._replace(kv_lengths=execution.append(job, before=(problem, candidates)))
-    out, lse = execution.run(problem, candidates)
+    out, lse = execution.run_cached(problem, job, dispatch.candidates(backend))
     if not return_lse:
         return out.contiguous()
     assert lse is not None

@@ -45,18 +45,29 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
     return result.out, result.lse
 
 
-def append(job: Append, before: tuple[Problem, str] | None = None) -> Tensor:
-    """Returns the new lengths. `before` has the problem and candidates to be run next, whose errors come first."""
+def run_cached(problem: Problem, job: Append | None, candidates: str) -> tuple[Tensor, Tensor | None]:
+    """As `run`, after the append. The problem has the lengths before it."""
+    lengths = problem.kv_lengths
+    assert lengths is not None
+    if not _tracing(lengths) and not torch._C._are_functorch_transforms_active():
+        # Whatever would make the attention fail must do so before anything is written.
+        if value_checks.may_read(lengths):
+            new = 0 if job is None else job.k.shape[1]
+            value_checks.cache_lengths(lengths, problem.seq_k, new)
+            if new:
+                value_checks.attention(problem._replace(kv_lengths=lengths + new))
+        if job is not None:
+            dispatch.choose(problem, candidates)
+    return run(problem if job is None else problem._replace(kv_lengths=append(job)), candidates)
+
+
+def append(job: Append) -> Tensor:
+    """Returns the new lengths."""
     if derivatives.in_forward_mode(job) or torch._C._are_functorch_transforms_active():
         raise NotImplementedError("writing to a cache works neither under torch.func's transforms nor in forward mode")
     if _tracing(job.k):
         return torch.ops.undivided.append.default(*job)
     value_checks.append(job)
-    if before is not None:
-        problem, candidates = before
-        if value_checks.may_read(job.k):
-            value_checks.attention(problem._replace(kv_lengths=job.starts + job.k.shape[1]))
-        dispatch.choose(problem, candidates)
     return appending.run(job)
 
 

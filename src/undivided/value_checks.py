@@ -45,15 +45,18 @@ def append(job: Append) -> None:
         _within("slots", job.starts, -1, [job.capacity - 1] * len(job.starts))
         return
     new = job.k.shape[1]
-    _within("cache_lengths", job.starts, 0, [job.capacity] * len(job.starts))
-    for index, length in enumerate(job.starts.tolist()):
-        if length + new > job.capacity:
-            raise ValueError(
-                f"cache_lengths[{index}] must leave room for {new} new tokens in the capacity of {job.capacity}, "
-                f"got {length}"
-            )
+    cache_lengths(job.starts, job.capacity, new)
     if job.block_table is not None and new:
         _pages(job.block_table, job.k_cache, job.starts, job.starts + new)
+
+
+def cache_lengths(lengths: Tensor, capacity: int, new: int) -> None:
+    _within("cache_lengths", lengths, 0, [capacity] * len(lengths))
+    for index, length in enumerate(lengths.tolist()):
+        if length + new > capacity:
+            raise ValueError(
+                f"cache_lengths[{index}] must leave room for {new} new tokens in a capacity of {capacity}, got {length}"
+            )
 
 
 def _pages(table: Tensor, cache: Tensor, first: Tensor, stop: Tensor) -> None:
