@@ -53,9 +53,12 @@ def dense(
     checks.qkv_sizes(q, k, v)
 
     tensors = {}
-    for name, value in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths), ("kv_starts", kv_starts)):
-        if value is not None:
-            tensors[name] = per_sequence(name, value, batch, q.device)
+    if q_lengths is not None:
+        tensors["q_lengths"] = per_sequence("q_lengths", q_lengths, batch, q.device)
+    if kv_lengths is not None:
+        tensors["kv_lengths"] = per_sequence("kv_lengths", kv_lengths, batch, q.device)
+    if kv_starts is not None:
+        tensors["kv_starts"] = per_sequence("kv_starts", kv_starts, batch, q.device)
     if mask is None and bias is None:
         return with_options(shared, q, k, v, batch, tensors, heads_first, ())
     scores, batch_shape = per_score(mask, bias, batch, q, k.shape[1])
@@ -261,7 +264,8 @@ def _int32(value: Tensor) -> Tensor:
 
 def per_sequence(name: str, value: object, batch: tuple[int, ...], device: torch.device) -> Tensor:
     entries = checks.tensor(name, value, INTEGERS, device)
-    checks.shape(name, entries, "(batch,)", batch)
+    if entries.ndim != len(batch) or entries.shape != batch:
+        checks.shape(name, entries, "(batch,)", batch)
     return _int32(entries if len(batch) == 1 else entries.flatten())
 
 

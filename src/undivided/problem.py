@@ -110,7 +110,9 @@ class Problem(NamedTuple):
         if self.options.heads_first:
             strides = heads * seq * dim, dim, seq * dim, 1
             return q.new_empty_strided((batch, seq, heads, dim), strides, dtype=self.out_dtype)
-        return q.new_empty((batch, seq, heads, dim), dtype=self.out_dtype)
+        if q.dtype is FP8:
+            return q.new_empty(batch, seq, heads, dim, dtype=self.out_dtype)
+        return q.new_empty(batch, seq, heads, dim)  # naming the dtype would slow every call
 
     def new_lse(self) -> Tensor:
         batch, seq, heads, _ = self.q.shape
