@@ -25,17 +25,12 @@ GRAD, LSE_GRAD = Mode("grad", False, True), Mode("lse_grad", True, True)
 MODES = (OUT, LSE, GRAD, LSE_GRAD)
 
 
-def in_hopper_scope(call):
-    """What the Hopper kernels promise to run, in every mode."""
-    if "block_table" in call.options:  # paged
+def in_hopper_scope(call, mode):
+    """What the Hopper kernels promise to run."""
+    dim, dim_v, fp8 = call.q.shape[-1], call.v.shape[-1], call.k.dtype == FP8
+    if max(dim, dim_v) > 256 and (fp8 or mode.gradients or call.options.keys() & {"mask", "bias"}):
         return False
-    if call.k.dtype == FP8 and call.q.dtype != FP8:  # fp8_cache
-        return False
-    if call.q.dtype == FP8:  # fp8_q
-        return False
-    if (call.q.shape[-1], call.v.shape[-1]) == (576, 512):  # latent
-        return False
-    sizes_fit = all(x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (call.q, call.v))
+    sizes_fit = dim <= 576 and dim_v <= 512 and all(size % (16 if fp8 else 8) == 0 for size in (dim, dim_v))
     return sizes_fit and call.out_dtype in (torch.float16, torch.bfloat16)
 
 
@@ -65,7 +60,7 @@ class Target(NamedTuple):
             tensors, options = self._arguments(call, mode, _leaves(call, mode))
             reasons = "; ".join(ud.explain(*tensors, **options).reasons[self.backend])
         if reasons and self.ours:
-            excused = self.backend == "hopper" and not (in_hopper_scope(call) and _on_hopper())
+            excused = self.backend == "hopper" and not (in_hopper_scope(call, mode) and _on_hopper())
             assert excused, f"{self.backend} must run this call, but says: {reasons}"
         return reasons
 

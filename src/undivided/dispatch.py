@@ -13,7 +13,7 @@ from typing import cast
 import torch
 
 from undivided import empty
-from undivided.backends import Backend
+from undivided.backends import Backend, hopper  # noqa: F401  (loaded now, so that a first call need not)
 from undivided.problem import TENSORS, Problem
 
 NAMES = ("hopper", "cudnn", "flash", "efficient", "blockwise", "math")

@@ -28,12 +28,27 @@ FEATURES = [
     {"packed": True, **SCORE_OPTIONS},
     {"masked": True, "bias_bits": 32, **SCORE_OPTIONS},
 ]
+SERVING = [
+    {},
+    {"queries": 300, "group": 7, "page": 16, "packed": True, "softcap": 30.0, "alibi": True, "sinks": True},
+    {"fp8_cache": True, "page": 1},
+    {"fp8_cache": True, "page": 24, "masked": True, "bias_bits": 32},
+]
+
+
+def kind_of(dim, dim_v, **features):
+    options = Options(**{"scale": 0.1} | {name: features.pop(name) for name in Options._fields if name in features})
+    return tiling.Kind(**{"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v} | features), options
+
+
+def serving_kernels_of(dim, dim_v, queries=1, group=4, page=0, **features):
+    config = tiling.forward(*kind_of(dim, dim_v, **features), tiling.Sizes(queries, 8192, 8, group, page))
+    return [config, tiling.merge_splits(config)] if config.split else [config]
 
 
 def kernels_of(dim, dim_v, **features):
-    options = Options(**{"scale": 0.1} | {name: features.pop(name) for name in Options._fields if name in features})
-    kind = tiling.Kind(**{"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v} | features)
-    yield from (tiling.forward(kind, options, length, length) for length in (256, 8192))
+    kind, options = kind_of(dim, dim_v, **features)
+    yield from (tiling.forward(kind, options, tiling.Sizes(length, length)) for length in (256, 8192))
     yield from tiling.backward(kind, options)
     yield from (tiling.query_rows(kind, finish) for finish in (False, True))
     if kind.bias_bits:
@@ -47,6 +62,10 @@ def all_kernels():
         yield from kernels_of(dim, dim, **features)
     for features in ({"packed": True}, FEATURES[-1]):
         yield from kernels_of(256, 256, **features)
+    for dim, features in itertools.product((64, 128, 256), SERVING):
+        yield from serving_kernels_of(dim, dim, **features)
+    for shares, page in ((True, 64), (False, 0)):
+        yield from serving_kernels_of(576, 512, group=16, page=page, v_in_k=shares)
     for flag in (False, True):
         yield configs.MaskPack(aligned=flag)
         yield configs.MaskPlan(sort=flag)
@@ -83,3 +102,10 @@ def test_every_pair_of_head_sizes_has_kernels_that_fit(features):
         passes = [config for config in kernels if isinstance(config, configs.Backward)]
         gradients = [(c.fused or (c.want_dx and not c.by_keys), c.want_dx and c.by_keys, c.want_dv) for c in passes]
         assert [sum(writers) for writers in zip(*gradients, strict=True)] == [1, 1, 1], sizes
+
+
+@pytest.mark.parametrize("features", SERVING, ids=str)
+def test_every_pair_of_head_sizes_has_a_serving_kernel_that_fits(features):
+    dims, dims_v = (range(16, 1 + (256 if "fp8_cache" in features else most), 16) for most in (576, 512))
+    for sizes in itertools.product(dims, dims_v):
+        assert serving_kernels_of(*sizes, **features)[0].shared_bytes <= configs.SHARED_LIMIT

@@ -3,13 +3,14 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 _NOT_CAPTURING = cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _TENSOR_MAP_BYTES = 128
+_LARGEST_ALIGNMENT = 64
 _OneArgument = ctypes.c_char_p * 1
 
 
@@ -29,6 +30,7 @@ class _Context:
 
     def __init__(self, device: int) -> None:
         self._handle = _checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))
+        self.address = int(self._handle)
 
     def __enter__(self) -> None:
         _checked(cuda.cuCtxPushCurrent(self._handle))
@@ -55,17 +57,34 @@ class Kernel:
             self._function = _checked(cuda.cuModuleGetFunction(module, name.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cuda.cuFuncSetAttribute(self._function, limit, shared_bytes))
+            self._argument_bytes = _checked(cuda.cuFuncGetParamInfo(self._function, 0))
 
-    @staticmethod
-    def is_captured(stream: int) -> bool:
-        """Whether a launch on the stream would go into a graph. The default stream cannot be captured."""
-        return stream != 0 and _checked(cuda.cuStreamIsCapturing(stream)) != _NOT_CAPTURING
+    def prepare(self, blocks: int, stream: int, argument: bytes, holding: object = None) -> "Launch":
+        """`argument` may leave out the padding at its end. `holding` stays alive as long as the launch."""
+        if not 0 <= self._argument_bytes - len(argument) < _LARGEST_ALIGNMENT:
+            raise RuntimeError(f"the kernel takes {self._argument_bytes} bytes, not {len(argument)}")
+        pointers = _OneArgument(argument.ljust(self._argument_bytes, b"\0"))
+        arguments = _launch_config(blocks, stream, *self._shape), self._function, ctypes.addressof(pointers), 0
+        return Launch(self._context, arguments, (pointers, holding))
 
-    def launch(self, blocks: int, stream: int, argument: bytes) -> None:
-        pointers = _OneArgument(argument)
-        config = _launch_config(blocks, stream, *self._shape)
-        with self._context:
-            _checked(cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+
+class Launch(NamedTuple):
+    """Can be run any number of times."""
+
+    context: _Context
+    arguments: tuple[Any, ...]
+    holding: object
+
+    def run(self) -> None:
+        if int(cuda.cuCtxGetCurrent()[1]) == self.context.address:
+            _checked(cuda.cuLaunchKernelEx(*self.arguments))
+        else:
+            with self.context:
+                _checked(cuda.cuLaunchKernelEx(*self.arguments))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(_checked(cuda.cuStreamIsCapturing(stream)) != _NOT_CAPTURING)
 
 
 @functools.lru_cache(1024)

@@ -11,7 +11,7 @@ from undivided.problem import FP8, Problem
 
 __all__ = ["backward", "forward", "refusals"]
 
-_DTYPES = (torch.bfloat16, torch.float16)
+_DTYPES = (torch.bfloat16, torch.float16, FP8)
 _MOST_ROWS = 2**29  # sums of a few row numbers must fit 32 bits
 _MOST_TILES = 2**30
 
@@ -24,16 +24,18 @@ def refusals(problem: Problem) -> Iterator[str]:
     elif obstacle := jit.obstacle():
         yield obstacle
     if q.dtype not in _DTYPES:
-        yield f"takes float16 and bfloat16, not {q.dtype}"
-    if problem.block_table is not None:
-        yield "takes no paged cache"
-    if problem.k.dtype is FP8:
-        yield "takes no FP8"
+        yield f"takes float16, bfloat16 and FP8, not {q.dtype}"
     batch, seq_q, heads, dim = q.shape
-    _, seq_k, _, dim_v = problem.v.shape
-    if dim % 8 or dim_v % 8 or dim > 256 or dim_v > 256:
-        yield f"takes head sizes that are multiples of 8 up to 256, not {dim} and {dim_v}"
-    longest = max(seq_q, seq_k)
+    dim_v, fp8 = problem.v.shape[3], problem.k.dtype is FP8
+    step = 16 if fp8 else 8
+    if dim % step or dim_v % step:
+        yield f"takes head sizes that are multiples of {step}, not {dim} and {dim_v}"
+    per_score = any(x is not None for x in (problem.bias, problem.mask, problem.mask_bits, problem.mask_intervals))
+    if dim > 576 or dim_v > 512:
+        yield f"takes head sizes up to 576 and 512, not {dim} and {dim_v}"
+    elif max(dim, dim_v) > 256 and (fp8 or per_score or problem.options.needs_grad):
+        yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, FP8, a mask or a bias"
+    longest = max(seq_q, problem.seq_k)
     packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
     if longest > _MOST_ROWS or heads * (batch * (longest // 64 + 1) + packed) > _MOST_TILES:
         yield "takes at most 2^29 rows and 2^30 tiles of 64 rows"

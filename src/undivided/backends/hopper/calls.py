@@ -1,6 +1,5 @@
 """What the forward and backward kernels both know about a call: `Call` in call.cuh."""
 
-import functools
 import math
 import struct
 
@@ -10,13 +9,16 @@ from undivided import devices
 from undivided.backends import dropout
 from undivided.backends.hopper import biases, mask_plans, tiling
 from undivided.backends.hopper.arguments import address, tensor_map
+from undivided.backends.hopper.broadcasting import per_head
 from undivided.backends.hopper.configs import GROUP_ROWS
-from undivided.problem import Options, Problem
+from undivided.problem import FP8, Options, Problem
 
 _L2_BUDGET = 24 << 20  # of 50 MB, in two halves that each keep a copy of what their SMs read
 _OPEN_SIDE = 2**40
 _NO_BIAS = bytes(128 + 16)
 _NO_MASK = bytes(64 + 56 + 8)
+_NO_SPLITS = bytes(64)
+_PAGES = struct.Struct("P2i")
 _BATCH = struct.Struct("6P2q7i4x")
 _SCORING = struct.Struct("3Pi")
 _SCHEDULE = struct.Struct("2i")
@@ -33,7 +35,19 @@ class Call:
         self.bias = biases.readable(problem)
         self.slopes = _floats(problem.alibi_slopes)
         self.sinks = _floats(problem.sinks)
-        self.kind = tiling.Kind.of(problem, self.mask is not None, self.bias.bits if self.bias else 0)
+        q, k, v = problem[:3]
+        self.kind = tiling.Kind(
+            dtype=problem.out_dtype,
+            dim=q.shape[3],
+            dim_v=v.shape[3],
+            packed=problem.packed,
+            masked=self.mask is not None,
+            bias_bits=self.bias.bits if self.bias else 0,
+            alibi=self.slopes is not None,
+            sinks=self.sinks is not None,
+            fp8_cache=k.dtype is FP8,
+            v_in_k=256 < v.shape[3] <= k.shape[3] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride(),
+        )
         self.sequences = problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1
         gpu = devices.describe(problem.q.device)
         assert gpu is not None
@@ -44,10 +58,10 @@ class Call:
         batch, seq, heads, _ = tensor.shape
         return heads * (batch * -(-seq // tile_rows) + self.kind.packed * self.sequences)
 
-    def packed(self, by_keys: bool, width: int, row_bytes: int) -> bytes:
+    def packed(self, by_keys: bool, width: int, row_bytes: int, splits: bytes = _NO_SPLITS) -> bytes:
         """All but the ticket counter, for a kernel whose blocks have `width` rows that take `row_bytes` each in L2."""
         problem, bias, slopes = self.problem, self.bias, self.slopes
-        options = problem.options
+        options, table = problem.options, problem.block_table
         of_bias, of_mask = _NO_BIAS, _NO_MASK
         if bias:
             of_bias = tensor_map(bias.values, width if by_keys else GROUP_ROWS)
@@ -63,9 +77,12 @@ class Call:
             (
                 of_bias,
                 of_mask,
+                *map(per_head, (problem.descale_q, problem.descale_k, problem.descale_v)),
+                _PAGES.pack(address(table), 0 if table is None else table.shape[1], problem.k.shape[1]),
+                splits,
                 self._batch(),
                 _SCORING.pack(address(slopes), address(self.sinks), address(problem.seed), slope_stride),
-                _scoring_numbers(options, bias is not None),
+                _scoring_numbers(options, tiling.prescales(self.kind, options)),
                 _SCHEDULE.pack(last_section_bytes // row_bytes, bias is not None and bias.shared_by_batch),
             )
         )
@@ -74,7 +91,6 @@ class Call:
         problem = self.problem
         options = problem.options
         _, seq_q, heads, _ = problem.q.shape
-        _, seq_k, kv_heads, _ = problem.k.shape
         return _BATCH.pack(
             address(problem.cu_seqlens_q),
             address(problem.cu_seqlens_k),
@@ -88,9 +104,9 @@ class Call:
             options.q_offset is None,
             self.sequences,
             seq_q,
-            seq_k,
+            problem.seq_k,
             heads,
-            heads // kv_heads,
+            heads // problem.k.shape[2],
         )
 
 
@@ -98,10 +114,9 @@ def _floats(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().float().contiguous()
 
 
-@functools.lru_cache(256)
-def _scoring_numbers(options: Options, has_bias: bool) -> bytes:
+def _scoring_numbers(options: Options, prescaled: bool) -> bytes:
     gain = options.softcap or options.scale
-    unit = 1 if tiling.prescales(options, has_bias) else gain
+    unit = 1 if prescaled else gain
     cap_scale = options.scale / options.softcap if options.softcap else 0
     floats = 1 / (1 - options.dropout), options.scale, cap_scale, gain, unit, unit * math.log2(math.e)
     return struct.pack("i6f", dropout.threshold(options.dropout), *floats)

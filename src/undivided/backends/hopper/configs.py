@@ -93,6 +93,18 @@ class Attention(Config):
     prescale: bool = False
     stages: int = 2
     bias_stages: int = 1
+    # For the forward alone.
+    fp8_cache: bool = False
+    piece: int = 0  # rows of a paged cache that one copy moves
+    pack: int = 1  # query heads that share a warpgroup's rows
+    split: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSplits(Attention):
+    file = "merge_splits.cu"
+
+    tile_span: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,25 +114,44 @@ class Forward(Attention):
     block_q: int = 128
     block_k: int
     q_buffers: int = 2
+    v_in_k: bool = False
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.dim_v > 256 else 1
+
+    @property
+    def tile_span(self) -> int:
+        """Queries in a tile."""
+        return self.block_q // GROUP_ROWS * (GROUP_ROWS // self.pack)
+
+    @property
+    def staged(self) -> bool:
+        return self.q_buffers == 2 and self.pack == 1 and self.halves == 1 and not (self.split or self.bias_bits)
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * (1 + self.block_q // GROUP_ROWS)
+        return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + self.fp8_cache)
 
     @property
     def shared_bytes(self) -> int:
-        queries = _matrix_bytes(self.block_q, max(self.dim, self.dim_v) if self.q_buffers == 2 else self.dim)
-        stage = _matrix_bytes(self.block_k, self.dim) + _matrix_bytes(self.block_k, self.dim_v)
+        queries = _matrix_bytes(self.block_q, max(self.dim, self.dim_v) if self.staged else self.dim)
+        dims = [self.dim] if self.v_in_k else [self.dim, self.dim_v]
+        stage = sum(
+            _matrix_bytes(self.block_k, dim) + _matrix_bytes(self.block_k, dim, 8 * self.fp8_cache) for dim in dims
+        )
         bias = self.bias_stages * _matrix_bytes(self.block_q, self.block_k, self.bias_bits)
-        return round_up(self.q_buffers * queries + self.stages * stage + bias + _SHARED_FOR_BARRIERS, 1024)
+        slack = 1024 * (self.bias_bits > 0 and not self.fp8_cache)  # to align the bias after the empty arrays
+        return round_up(self.q_buffers * queries + self.stages * stage + bias + slack + _SHARED_FOR_BARRIERS, 1024)
 
     @property
     def widths(self) -> set[int]:
-        return {self.block_k, self.dim_v}
+        return {self.block_k, self.dim_v // self.halves}
 
     @property
     def derived(self) -> dict[str, int]:
-        return {"listed": self.masked}
+        listed = self.masked and self.block_q == 128  # the height of a plan's tiles
+        return {"listed": listed, "halves": self.halves, "staged": self.staged}
 
 
 @dataclass(frozen=True, kw_only=True)

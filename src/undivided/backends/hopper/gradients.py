@@ -5,11 +5,12 @@ import struct
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper import biases, tiling
+from undivided.backends.hopper import tiling
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
+from undivided.backends.hopper.bias_gradients import BiasGradient
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
-from undivided.backends.hopper.launch import launch, launch_persistent
+from undivided.backends.hopper.launch import launch, persistent
 from undivided.problem import Gradients, Problem, Result
 
 _WAVES = 3  # of tiles over the SMs, for the load to even out
@@ -52,7 +53,7 @@ class _Backward:
         One does them all, unless that would leave SMs idle or the heads have different lists of blocks.
         """
         call, group = self.call, self.q.shape[2] // self.k.shape[2]
-        if call.mask and call.mask.mask.size(1) > 1:
+        if call.mask and call.mask.forms.size(1) > 1:
             return group
         wanted = _WAVES * call.sms / call.tiles(self.k, Backward.tile_rows)
         return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
@@ -70,7 +71,7 @@ class _Backward:
         kept, streamed, dx = (of_keys, of_queries, self.dk) if config.by_keys else (of_queries, of_keys, self.dq)
         heads_per_tile = self.q.shape[2] // dx.shape[2]
         row_bytes = heads_per_tile * (2 * (config.dim + config.dim_v) + 4 * config.dim * config.fused)
-        launch_persistent(
+        persistent(
             config,
             self.q.get_device(),
             min(tiles, self.call.sms),
@@ -81,15 +82,14 @@ class _Backward:
             bias_gradient,
             _SAVED.pack(address(self.stats), address(self.delta), address(self.dq_sum), heads_per_tile),
             self.call.packed(config.by_keys, config.block, row_bytes),
-        )
+        ).run()
 
     def bias_gradient(self) -> Tensor | None:
         bias = self.problem.bias
         if bias is None or not bias.requires_grad:
             return None
-        config = tiling.bias_gradient(self.call.kind, self.problem.options, biases.gradient_bits(bias, self.q.dtype))
-        gradient = biases.Gradient(self.problem, bias, config)
-        self.run_pass(config, gradient.patches, gradient.packed)
+        gradient = BiasGradient(self.call, bias)
+        self.run_pass(gradient.config, gradient.patches, gradient.packed)
         return gradient.result()
 
     def sinks_gradient(self) -> Tensor | None:

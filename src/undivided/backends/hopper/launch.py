@@ -13,13 +13,12 @@ from undivided.backends.hopper.configs import Config
 from undivided.backends.hopper.source import STREAM_SLOTS, source
 
 if TYPE_CHECKING:
-    from undivided.jit.driver import Kernel
+    from undivided.jit.driver import Kernel, Launch
 
 _PER_THREAD_STREAM = 2  # one handle for many streams
 _COUNTER = struct.Struct("Pi")
-_PADDING = bytes(63)  # the driver reads the argument up to the next multiple of its alignment
 
-_stream_slots: defaultdict[int, int] = defaultdict(itertools.count().__next__)
+_stream_slots: defaultdict[int, int] = defaultdict(itertools.count(1).__next__, {0: 0})
 
 
 @functools.cache
@@ -30,21 +29,34 @@ def _kernel(config: Config, device: int) -> "Kernel":
     return driver.Kernel(cache.cubin(code), code.name, device, config.threads, config.shared_bytes)
 
 
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_repeatable(stream: int) -> bool:
+    """Whether launches on the stream run in turn, and can share a ticket counter. The default stream's always do."""
+    if stream == 0:
+        return True
+    from undivided.jit import driver
+
+    return _stream_slots[stream] < STREAM_SLOTS and stream != _PER_THREAD_STREAM and not driver.is_capturing(stream)
+
+
+def prepare(config: Config, device: int, blocks: int, *fields: bytes, holding: object = None) -> "Launch":
+    return _kernel(config, device).prepare(blocks, current_stream(device), b"".join(fields), holding)
+
+
 def launch(config: Config, device: int, blocks: int, *fields: bytes) -> None:
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    _kernel(config, device).launch(blocks, stream, b"".join((*fields, _PADDING)))
+    prepare(config, device, blocks, *fields).run()
 
 
-def launch_persistent(config: Config, device: int, blocks: int, *fields: bytes) -> None:
+def persistent(config: Config, device: int, blocks: int, *fields: bytes) -> "Launch":
     """For a kernel whose argument ends in a `Schedule`, to which this adds the ticket counter.
 
-    Kernels on one stream run in turn, and so share a counter. A captured launch may be replayed on any stream, and
-    gets its own.
+    A captured launch may be replayed on any stream, and so gets a counter of its own.
     """
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    kernel = _kernel(config, device)
-    slot = _stream_slots[stream]
-    counter = None
-    if slot >= STREAM_SLOTS or stream == _PER_THREAD_STREAM or kernel.is_captured(stream):
-        counter = torch.zeros((), dtype=torch.int32, device=device)
-    kernel.launch(blocks, stream, b"".join((*fields, _COUNTER.pack(address(counter), slot), _PADDING)))
+    stream = current_stream(device)
+    counter = None if is_repeatable(stream) else torch.zeros((), dtype=torch.int32, device=device)
+    return prepare(
+        config, device, blocks, *fields, _COUNTER.pack(address(counter), _stream_slots[stream]), holding=counter
+    )

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
         return per_head(self.cells) + per_head(self.order) + sizes
 
 
-class Mask(NamedTuple):
+class Forms(NamedTuple):
     intervals: Tensor | None
     bits: Tensor | None
     batch_table: Tensor | None = None
@@ -50,20 +50,20 @@ class Mask(NamedTuple):
 
 
 class PlannedMask(NamedTuple):
-    mask: Mask
+    forms: Forms
     by_queries: Plan
     by_keys: Plan
 
 
 def planned(problem: Problem) -> PlannedMask | None:
-    sizes = problem.q.shape[1], problem.k.shape[1]
+    sizes = problem.q.shape[1], problem.seq_k
     if problem.mask is not None:
         flags, table = flat_batch(collapse(problem.mask), problem.options.batch_shape)
-        mask = Mask(None, _pack(flags), table)
+        mask = Forms(None, _pack(flags), table)
         return PlannedMask(mask, *_plan(mask, *sizes))
     if problem.mask_intervals is None and problem.mask_bits is None:
         return None
-    mask = Mask(problem.mask_intervals, problem.mask_bits)
+    mask = Forms(problem.mask_intervals, problem.mask_bits)
     # A compiler reuses its buffers, and a graph must hold all its work.
     if problem.options.traced or torch.cuda.is_current_stream_capturing():
         return PlannedMask(mask, *_plan(mask, *sizes))
@@ -88,7 +88,7 @@ def _pack(flags: Tensor) -> Tensor:
     return bits
 
 
-def _plan(mask: Mask, seq_q: int, seq_k: int) -> tuple[Plan, Plan]:
+def _plan(mask: Forms, seq_q: int, seq_k: int) -> tuple[Plan, Plan]:
     like, batch, heads = mask.tensors[0], mask.size(0), mask.size(1)
     query_words, key_words = (-(-seq // (_CELL * _WORD)) for seq in (seq_q, seq_k))
 

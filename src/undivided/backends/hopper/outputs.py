@@ -1,38 +1,129 @@
 """The forward pass."""
 
 import struct
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
 
 from undivided.backends.hopper import tiling
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import GROUP_ROWS
-from undivided.backends.hopper.launch import launch_persistent
-from undivided.problem import Problem, Result
+from undivided.backends.hopper.launch import current_stream, is_repeatable, persistent, prepare
+from undivided.backends.hopper.splits import Splits
+from undivided.problem import FP8, Problem, Result
 
-_STATISTICS = struct.Struct("2P8x")  # padded to the alignment of the `Call` that follows
+if TYPE_CHECKING:
+    from undivided.jit.driver import Launch
+
+_MOST_REMEMBERED = 1024
+
+
+class _Work(NamedTuple):
+    launches: list["Launch"]
+    workspace_floats: int
+    workspace_address: int
+
+
+# A model's calls come back with the same addresses, step after step, and can then skip all preparation.
+_remembered: dict[Hashable, _Work] = {}
 
 
 def forward(problem: Problem) -> Result:
-    options, call = problem.options, Call(problem)
-    q, k, v = addressable(problem.q), addressable(problem.k), addressable(problem.v)
-    seq_q, seq_k = q.shape[1], k.shape[1]
-    if call.kind.packed:
-        # If lengths are spread evenly from 0, the work lies in sequences of nearly twice the mean.
-        seq_q, seq_k = (2 * seq // max(call.sequences, 2) for seq in (seq_q, seq_k))
-    config = tiling.forward(call.kind, options, seq_q, seq_k)
-    out = problem.new_out()
+    q, options = problem.q, problem.options
     lse = problem.new_lse() if options.return_lse or options.needs_grad else None
     stats = lse.new_empty((*lse.shape, 2)) if lse is not None and options.needs_grad else None
-    launch_persistent(
-        config,
-        q.get_device(),
-        min(call.tiles(q, config.block_q), call.sms),
-        tensor_map(q, GROUP_ROWS),
-        tensor_map(k, config.block_k),
-        tensor_map(v, config.block_k),
-        tensor_map(out, GROUP_ROWS),
-        rows(out),
-        _STATISTICS.pack(address(lse), address(stats)),
-        call.packed(False, config.block_k, 2 * (config.dim + config.dim_v)),
+    result = Result(problem.new_out(), lse, stats)
+
+    key = _fingerprint(problem, result)
+    work = _remembered.get(key)
+    if work is None or not _run_again(work, q):
+        _prepare_and_run(problem, result, key)
+    return result
+
+
+def _run_again(work: _Work, like: Tensor) -> bool:
+    workspace = like.new_empty(work.workspace_floats, dtype=torch.float32) if work.workspace_floats else None
+    if address(workspace) != work.workspace_address:
+        return False
+    for launch in work.launches:
+        launch.run()
+    return True
+
+
+def _fingerprint(problem: Problem, result: Result) -> Hashable | None:
+    """Everything that the launches depend on, or None if they cannot be repeated."""
+    q, k, v, options = problem[:4]
+    stream = current_stream(q.get_device())
+    if not is_repeatable(stream):
+        return None
+    key: tuple[Hashable, ...] = (
+        (stream, options, q.dtype, k.dtype, q.shape, v.shape, q.stride(), k.stride(), v.stride()),
+        (q.data_ptr(), k.data_ptr(), v.data_ptr(), result.out.data_ptr()),
     )
-    return Result(out, lse, stats)
+    if result.lse is not None:
+        key += result.lse.data_ptr(), address(result.stats)
+    for index, tensor in enumerate(problem[4:]):
+        if tensor is not None:
+            key += index, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return key
+
+
+def _prepare_and_run(problem: Problem, result: Result, key: Hashable | None) -> None:
+    # There is no kernel for FP8 queries, and widening them is exact.
+    q = addressable(problem.q.to(problem.out_dtype) if problem.q.dtype is FP8 else problem.q)
+    readable = problem._replace(q=q, k=addressable(problem.k), v=addressable(problem.v))
+    call = Call(readable)
+    work, _workspace = _work(call, result)
+    for launch in work.launches:
+        launch.run()
+    # What was made for this call alone is gone by the next.
+    given = *problem[:3], problem.alibi_slopes, problem.sinks
+    used = *readable[:3], call.slopes, call.sinks
+    if key and not call.mask and not call.bias and list(map(address, given)) == list(map(address, used)):
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = work
+
+
+def _sizes(call: Call) -> tiling.Sizes:
+    problem = call.problem
+    q, k = problem.q, problem.k
+    page = 0 if problem.block_table is None else k.shape[1]
+    seq_q, seq_k = q.shape[1], problem.seq_k
+    if problem.packed:
+        # If lengths are spread evenly from 0, the work lies in sequences of nearly twice the mean.
+        seq_q = 2 * seq_q // max(call.sequences, 2)
+        seq_k = seq_k if page else 2 * seq_k // max(call.sequences, 2)
+    return tiling.Sizes(seq_q, seq_k, call.sequences, q.shape[2] // k.shape[2], page)
+
+
+def _work(call: Call, result: Result) -> tuple[_Work, Tensor | None]:
+    (q, k, v, options), (out, lse, stats, _) = call.problem[:4], result
+    config, device = tiling.forward(call.kind, options, _sizes(call)), q.get_device()
+    jobs = call.tiles(q, config.tile_span) // config.pack
+    row_bytes = 2 * (config.dim + config.dim_v)
+    if config.split:
+        splits = Splits(call, config)
+        workspace = q.new_empty(splits.floats, dtype=torch.float32)
+        packed_call = call.packed(False, config.block_k, row_bytes, splits.packed(workspace))
+        jobs += splits.most_jobs
+    else:
+        workspace, packed_call = None, call.packed(False, config.block_k, row_bytes)
+    maps = (
+        tensor_map(q, GROUP_ROWS // config.pack, config.pack),
+        tensor_map(k, config.piece or config.block_k),
+        tensor_map(v, config.piece or config.block_k),
+        tensor_map(out, GROUP_ROWS),
+    )
+    # The padding aligns the `Call`.
+    statistics = struct.pack("2P8x", address(lse), address(stats))
+    launches = [persistent(config, device, min(jobs, call.sms), *maps, rows(out), statistics, packed_call)]
+    if workspace is None:
+        return _Work(launches, 0, 0), None
+    fields = rows(out), struct.pack("P16x", address(lse)), packed_call, bytes(16)
+    if splits.most_jobs:
+        launches.append(prepare(tiling.merge_splits(config), device, call.sequences * q.shape[2], *fields))
+    return _Work(launches, workspace.numel(), workspace.data_ptr()), workspace

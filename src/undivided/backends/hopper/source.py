@@ -45,7 +45,9 @@ def _mma(width: int, dtype: str, a_in_registers: bool) -> str:
 def source(config: Config) -> Source:
     fields = dataclasses.asdict(config)
     dtype = fields.pop("dtype")
-    parts = [key if value is True else f"{key}{value}" for key, value in fields.items() if value]
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    given = {key: value for key, value in fields.items() if value and value != defaults[key]}
+    parts = [key if value is True else f"{key}{value}" for key, value in given.items()]
     name = "_".join(["undivided", Path(config.file).stem, dtype, *parts])
     fields |= config.derived | {
         "threads": config.threads,

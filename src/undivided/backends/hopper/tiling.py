@@ -1,16 +1,29 @@
 """Chooses the kernels for a call: the widest tiles that fit in shared memory and in the registers."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from undivided.backends.hopper.configs import SHARED_LIMIT, Backward, Forward, QueryRows, round_up
-from undivided.problem import Options, Problem
+from undivided.backends.hopper.configs import (
+    GROUP_ROWS,
+    SHARED_LIMIT,
+    Backward,
+    Forward,
+    MergeSplits,
+    QueryRows,
+    round_up,
+)
+from undivided.problem import Options
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _THIRD_GROUP_GAIN = 1.19
+_WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
+_FEW_QUERIES = 64
+_MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
+LEAST_CHUNK_KEYS = 256
 _HUGE_SCORE = 700  # just under `Reference::HUGE` in softmax.cuh, which is in log2
 
 
@@ -25,18 +38,24 @@ class Kind(NamedTuple):
     bias_bits: int = 0
     alibi: bool = False
     sinks: bool = False
-
-    @staticmethod
-    def of(problem: Problem, masked: bool, bias_bits: int) -> "Kind":
-        q, alibi, sinks = problem.q, problem.alibi_slopes is not None, problem.sinks is not None
-        return Kind(q.dtype, q.shape[3], problem.v.shape[3], problem.packed, masked, bias_bits, alibi, sinks)
+    fp8_cache: bool = False
+    v_in_k: bool = False  # V is a view of K's first channels, and wider than 256
 
 
-def prescales(options: Options, has_bias: bool) -> bool:
+class Sizes(NamedTuple):
+    """What else picks among the forward kernels. For packed sequences, the lengths are typical ones."""
+
+    seq_q: int
+    seq_k: int
+    sequences: int = 1
+    group: int = 1
+    page: int = 0
+
+
+def prescales(kind: Kind, options: Options) -> bool:
     """Whether the scale, or the softcap, is applied before the softmax and not in its exponent."""
-    if options.softcap is not None:
-        return has_bias or not 1e-10 < options.softcap < _HUGE_SCORE
-    return has_bias or not 1e-10 < options.scale < 1e10
+    high = 1e10 if options.softcap is None else _HUGE_SCORE
+    return kind.bias_bits > 0 or kind.fp8_cache or not 1e-10 < (options.softcap or options.scale) < high
 
 
 def _constants(kind: Kind, options: Options) -> dict[str, Any]:
@@ -46,13 +65,17 @@ def _constants(kind: Kind, options: Options) -> dict[str, Any]:
         "dim_v": round_up(kind.dim_v, 16),
         "softcap": options.softcap is not None,
         "dropout": options.dropout > 0,
-        "prescale": prescales(options, kind.bias_bits > 0),
+        "prescale": prescales(kind, options),
     }
 
 
 def _widths(kind: Kind, widest: int = 128) -> list[int]:
-    """A mask's cells need powers of two."""
-    return [width for width in ((128, 64, 32) if kind.masked else (128, 96, 64, 48, 32)) if width <= widest]
+    """A mask's cells, and the threads that widen FP8, need powers of two."""
+    return [
+        width
+        for width in ((128, 64, 32) if kind.masked or kind.fp8_cache else (128, 96, 64, 48, 32))
+        if width <= widest
+    ]
 
 
 def _third_group_pays(kind: Kind, options: Options, seq_q: int, seq_k: int) -> bool:
@@ -69,36 +92,73 @@ def _third_group_pays(kind: Kind, options: Options, seq_q: int, seq_k: int) -> b
     return min(seq_q, reach) > 2048
 
 
-@functools.lru_cache(1024)
-def forward(kind: Kind, options: Options, seq_q: int, seq_k: int) -> Forward:
-    """For packed sequences, the lengths are typical ones."""
-    return _forward(
-        kind, options._replace(max_seqlen_q=None, max_seqlen_k=None), _third_group_pays(kind, options, seq_q, seq_k)
-    )
+def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, Any]:
+    """The constants that make a few queries read their keys once, on all SMs. Empty if there are many queries.
+
+    Under `deterministic`, nothing may depend on the sizes that the rest of the batch sets.
+    """
+    if options.needs_grad or options.dropout or kind.masked or kind.bias_bits:
+        return {}
+    if not (options.deterministic or sizes.page or sizes.seq_q <= _FEW_QUERIES):
+        return {}
+    pack = max(heads for heads in range(1, GROUP_ROWS + 1) if sizes.group % heads == 0)
+    if options.deterministic:
+        return {"pack": pack, "split": True}
+    split = sizes.seq_k > 2 * LEAST_CHUNK_KEYS and sizes.sequences <= _MOST_SPLIT_SEQUENCES
+    return {"pack": pack, "split": split, "block_q": GROUP_ROWS if sizes.seq_q <= GROUP_ROWS // pack else 128}
+
+
+def forward(kind: Kind, options: Options, sizes: Sizes) -> Forward:
+    shape = _for_few_queries(kind, options, sizes)
+    if kind.fp8_cache or max(kind.dim, kind.dim_v) > _WIDEST_HEAD:
+        shape["block_q"] = GROUP_ROWS  # the other warpgroup widens the cache, or takes half of the output
+    elif not shape and _third_group_pays(kind, options, sizes.seq_q, sizes.seq_k):
+        shape["block_q"] = 192
+    return _forward(kind, sizes.page, tuple((_constants(kind, options) | shape).items()))
 
 
 @functools.lru_cache(1024)
-def _forward(kind: Kind, options: Options, third_group: bool) -> Forward:
-    make = functools.partial(
-        Forward,
-        **_constants(kind, options),
-        block_q=192 if third_group else 128,
-        stages=3 if max(kind.dim, kind.dim_v) <= 64 else 2,
-    )
-    buffering = [(1, 2), (1, 1)] if kind.bias_bits else [(2, 1), (1, 1)]
+def _forward(kind: Kind, page: int, items: tuple[tuple[str, Any], ...]) -> Forward:
+    constants = dict(items)
+    widths = _widths(kind, 128 if kind.dim_v <= 128 else 96 if kind.dim_v <= 192 else 64)
+    # (stages, Q buffers, bias stages), the best first.
+    buffering = [(3, 2, 1)] * (max(kind.dim, kind.dim_v) <= 64 or constants.get("block_q") == GROUP_ROWS)
+    buffering += [(2, 2, 1), (2, 1, 1)]
+    if kind.bias_bits:
+        buffering = [(3, 1, 2)] * (max(kind.dim, kind.dim_v) <= 64) + [(2, 1, 2), (2, 1, 1)]
+    if kind.fp8_cache:
+        buffering = [choice for choice in buffering if choice[0] == 2]
+    if kind.v_in_k:
+        buffering = [(4, 1, 1), (3, 1, 1)]  # a block is held until the next one's scores are done
+    if kind.dim_v > _WIDEST_HEAD:
+        constants["dim_v"] = round_up(kind.dim_v, 128)
     choices = (
-        make(block_k=width, q_buffers=q_buffers, bias_stages=bias_stages)
-        for width in _widths(kind, 128 if kind.dim_v <= 128 else 96 if kind.dim_v <= 192 else 64)
-        for q_buffers, bias_stages in buffering
+        Forward(
+            **constants,
+            block_k=width,
+            piece=page and math.gcd(page, width),
+            stages=stages,
+            q_buffers=q_buffers,
+            bias_stages=bias_stages,
+        )
+        for width in widths
+        for stages, q_buffers, bias_stages in buffering
     )
     return next(config for config in choices if config.shared_bytes <= SHARED_LIMIT)
 
 
+@functools.cache
+def merge_splits(config: Forward) -> MergeSplits:
+    shared = {name: getattr(config, name) for name in ("dtype", "dim_v", "packed", "sinks", "pack", "tile_span")}
+    return MergeSplits(**shared, dim=0)
+
+
 def _fitting(kind: Kind, options: Options, widths: list[int], **flags: Any) -> Iterator[Backward]:
     constants = _constants(kind._replace(sinks=False), options)  # sinks are in the saved statistics
+    del constants["v_in_k"]
     # Of a consumer's 240 registers at most, each option needs some for itself.
     busy = sum(bool(constants[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
-    registers = 184 if busy else 208
+    registers = 184 if busy or (flags.get("dbias_bits") and options.dropout) else 208
     buffering = [(2, 2), (2, 1)] if flags.get("fused") else [(3, 1), (2, 1)]
     for width in widths:
         for stages, x_buffers in buffering:

@@ -72,7 +72,6 @@ class Consumer {
   float dx[DIM / 2];
   float dv[DIM_V / 2];
   float dbias[BLOCK / 2] = {};
-  u32 members = 0;  // summed in dbias
 
   DEVICE const Tile& tile() const { return shared.board.tiles[count]; }
   DEVICE Ring<X_BUFFERS> x_ring() const { return Ring<X_BUFFERS>::at(count); }
@@ -183,16 +182,15 @@ class Consumer {
     Place at = tile().rows.below(first);
     if (BY_KEYS) at.head = u32(tile().columns.head) / arguments.heads();  // tiles that share a KV head write apart
     auto pair = [&](int i) { return pack(gradient[2 * i] * factor, gradient[2 * i + 1] * factor); };
-    tensor.write<2 * N>(pair, at, tile().rows_to_write - first);
+    tensor.write<2 * N>(pair, own_rows(at, tile().rows_to_write - first));
   }
 
   // ---- WANT_DBIAS
 
   DEVICE void add_to_bias_gradient(const float (&ds)[BLOCK / 2]) {
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) dbias[i] += ds[i];
-    if (++members < arguments.dbias.members_per_patch()) return;
+    if (!uniform(tile().ends_patch)) return;
     arguments.dbias.write(dbias, arguments.call, tile(), group * GROUP_ROWS);
-    members = 0;
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) dbias[i] = 0;
   }
 

@@ -35,8 +35,8 @@ struct Shared {
   Matrix<BLOCK, DIM_V> y2[STAGES];
   Array<Matrix<GROUP_ROWS, DIM_V>, NEEDS_DS ? GROUPS : 0> x2;
   Array<Matrix<TILE_ROWS, BLOCK>, FUSED ? 2 : 0> ds;
-  BiasBlocks<GROUPS, BLOCK, BY_KEYS> bias;
   Array<SumStage, FUSED ? GROUPS * WARPGROUP / WARP : 0> dq;
+  BiasBlocks<GROUPS, BLOCK, BY_KEYS> bias;
   // They travel in the pipe of Y, or of X2.
   Statistics<BY_KEYS ? BLOCK : GROUP_ROWS> statistics[BY_KEYS ? STAGES : GROUPS];
   Pipe<X_BUFFERS> x_pipe[GROUPS];

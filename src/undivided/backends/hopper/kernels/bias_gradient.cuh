@@ -1,6 +1,6 @@
 // The bias's gradient. A CTA owns a patch of it, of one tile by one block, and sums in registers the dS of every
 // member: each sequence, head, tile and block to which that patch is broadcast. Members pass through the backward
-// kernel as tiles of a single block.
+// kernel as tiles of a single block, unless they see nothing.
 #pragma once
 #include "tiles.cuh"
 
@@ -9,8 +9,8 @@ struct BiasGradient {
   // As 16-bit elements, expanded to every head. Where the bias broadcasts over queries or keys, it has a whole tile
   // or block of them, which are still to be summed.
   Rows values;
-  BatchIndex batch;
-  const int* sequences;  // (patches, members) of the batch axis
+  const int* entries;    // for each sequence, its index on the first axis of `values`
+  const int* sequences;  // the other way round: (entries, members)
   u32 patches[4], members[4];
 
   DEVICE u32 members_per_patch() const { return members[0] * members[1] * members[2] * members[3]; }
@@ -28,7 +28,8 @@ struct BiasGradient {
         }
         int sequence = sequences[of_patch * members[0] + of_member];
         planner.await_request();
-        planner.post(sequence, at[1], at[2] * ROWS, at[3] * WIDTH, (at[3] + 1) * WIDTH);
+        Part part = {at[3] * WIDTH, (at[3] + 1) * WIDTH};
+        planner.post_member(sequence, at[1], at[2] * ROWS, part, member + 1 == members_per_patch());
       }
     }
     planner.await_request();
@@ -40,10 +41,10 @@ struct BiasGradient {
     constexpr int SPREAD = DBIAS_BITS == 32 ? 2 : 1;
     int row = (members[2] > 1 ? 0 : tile.row) + first_row;
     int column = members[3] > 1 ? 0 : tile.column;
-    Place at = {row, tile.rows.head, batch[tile.rows.batch]};
+    Place at = {row, tile.rows.head, entries[tile.rows.batch]};
     Rows patch = values.from_column(SPREAD * column);
-    int rows = call.batch.seq_q - row;
-    if constexpr (DBIAS_BITS == 32) patch.write_floats(sum, at, rows);
-    else patch.write<2 * N>([&](int i) { return pack(sum[2 * i], sum[2 * i + 1]); }, at, rows);
+    OwnRows rows = own_rows(at, call.batch.seq_q - row);
+    if constexpr (DBIAS_BITS == 32) patch.write_floats(sum, rows);
+    else patch.write<2 * N>([&](int i) { return pack(sum[2 * i], sum[2 * i + 1]); }, rows);
   }
 };

@@ -1,10 +1,11 @@
 // What the forward and backward kernels both know about a call. It is packed in calls.py.
 #pragma once
 #include "mask.cuh"
-#include "schedule.cuh"
+#include "pages.cuh"
+#include "splits.cuh"
 
 // score = gain * (softcap ? tanh(cap_scale * q.k) : q.k) + bias + ALiBi. The softmax takes the gain into its exponent
-// and so works in multiples of it, unless there is a bias or the gain is not positive and of ordinary size (PRESCALE).
+// and so works in multiples of it, unless PRESCALE: with a bias, with FP8, or if the gain is not positive and ordinary.
 struct Scoring {
   const float* slopes;  // (sequences, heads)
   const float* sinks;   // (heads,)
@@ -32,8 +33,12 @@ struct Call {
   Mask mask;
   MaskPlan mask_plan;
   BatchIndex mask_batch;
+  PerHead<const float> descale_q, descale_k, descale_v;  // by KV head; null for 1
+  Pages pages;
+  Splits splits;
   Batch batch;
   Scoring scoring;
   Schedule schedule;
 };
-static_assert(sizeof(Mask) == 64 && sizeof(MaskPlan) == 56 && sizeof(Batch) == 96 && sizeof(Scoring) == 56);
+static_assert(sizeof(Mask) == 64 && sizeof(MaskPlan) == 56 && sizeof(Splits) == 64);
+static_assert(sizeof(Batch) == 96 && sizeof(Scoring) == 56);

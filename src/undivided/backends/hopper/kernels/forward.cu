@@ -1,123 +1,28 @@
-// Attention forward. One persistent CTA per SM takes tiles of BLOCK_Q queries and streams their blocks of BLOCK_K
-// keys.
+// Attention forward. One persistent CTA per SM takes tiles of BLOCK_Q rows of queries (see packing.cuh) and streams
+// their blocks of BLOCK_K keys: all of them, or with SPLIT perhaps one chunk (see splits.cuh).
 //
 // Warps
 //   0    plans tiles              2    streams V, and zeroes its rows outside the sequence
 //   1    streams K, and leads     3    loads Q, then either streams the bias or stores the staged output
-//   4... warpgroups of 64 queries each, which take turns at the tensor cores. A tile's last PV is issued with the
-//        next tile's first QK, so nothing drains in between.
+//   4... warpgroups of 64 rows each, which take turns at the tensor cores. A tile's last PV is issued with the next
+//        tile's first QK, so nothing drains in between. Where a row of the output is too wide for one warpgroup's
+//        registers, two compute the same scores and one of the HALVES each.
+//   With FP8_CACHE, one more warpgroup widens K and V to 16 bits.
 //
-// Shared memory: STAGES blocks each of K and V, BIAS_STAGES of the bias, and Q_BUFFERS tiles of Q. With two of those,
-// a spent one stages the output for TMA; with one, the output goes from registers to global memory. Every kind of
-// buffer has a Pipe of barriers.
+// Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K); BIAS_STAGES of the bias;
+// and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output goes from
+// registers to global memory. Every kind of buffer has a Pipe of barriers.
 #include "config.cuh"
+#include "forward_producers.cuh"
 #include "planner.cuh"
 #include "scorer.cuh"
 #include "softmax.cuh"
 
-constexpr int GROUPS = BLOCK_Q / GROUP_ROWS;
-constexpr bool STAGED = Q_BUFFERS == 2;
-constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32;
-constexpr int CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
-static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
-
-// Packed by `forward` in outputs.py.
-struct Arguments {
-  TensorMap q, k, v, out_map;
-  Rows out;
-  float* lse;     // (batch, heads, seq_q), or null
-  float2* stats;  // likewise: each row's base and shift (see statistics.cuh)
-  Call call;
-};
-static_assert(sizeof(Arguments) - sizeof(Call) == 576);
-
-struct Shared {
-  Matrix<GROUP_ROWS, (STAGED && DIM_V > DIM ? DIM_V : DIM)> q[Q_BUFFERS][GROUPS];
-  Matrix<BLOCK_K, DIM> k[STAGES];
-  Matrix<BLOCK_K, DIM_V> v[STAGES];
-  BiasBlocks<GROUPS, BLOCK_K, false> bias;
-  Pipe<Q_BUFFERS> q_pipe[GROUPS];
-  Pipe<STAGES> k_pipe, v_pipe;
-  Pipe<BIAS_STAGES> bias_pipe[GROUPS];
-  Barrier v_landed;  // for V's CleanLoader
-  Board board;
-
-  DEVICE void init() {
-    UNROLL for (int group = 0; group < GROUPS; ++group) {
-      q_pipe[group].init(1, 1);
-      if (BIAS_BITS) bias_pipe[group].init(1, 1);
-    }
-    k_pipe.init(1, GROUPS);
-    v_pipe.init(1, GROUPS);
-    v_landed.init(1);
-    board.init();
-    fence_shared_for_async();
-  }
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-using QueryRing = Ring<Q_BUFFERS>;
-
-// ---- Producers
-
-// Keys outside the sequence need no cleaning: their scores are replaced.
-DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
-  stream_blocks<BLOCK_K, STAGES>(shared.board, 1, true, [&](Streamed rows, Ring<STAGES> ring) {
-    shared.k_pipe.await_free(ring);
-    shared.k[ring.slot].load(arguments.k, rows.at, shared.k_pipe.full[ring.slot]);
-  });
-}
-
-DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
-  CleanLoader loader{shared.v_landed, arguments.call.batch.seq_k};
-  stream_blocks<BLOCK_K, STAGES>(shared.board, 1, false, [&](Streamed rows, Ring<STAGES> ring) {
-    shared.v_pipe.await_free(ring);
-    loader.load(shared.v[ring.slot], arguments.v, rows.at, rows.first, rows.end, shared.v_pipe.full[ring.slot]);
-  });
-}
-
-// TMA would write over the next packed sequence.
-DEVICE bool is_staged(const Tile& tile, int group) {
-  return STAGED && (!PACKED || tile.rows_to_write >= (group + 1) * GROUP_ROWS);
-}
-
-DEVICE void store_staged(const Arguments& arguments, Shared& shared, u32 count) {
-  const Tile& tile = shared.board.tiles[count];
-  ROLLED for (int group = 0; group < GROUPS; ++group) {
-    shared.q_pipe[group].await_free(QueryRing::at(count + Q_BUFFERS));
-    Place at = tile.rows.below(group * GROUP_ROWS);
-    if (is_staged(tile, group)) shared.q[count % Q_BUFFERS][group].store<DIM_V>(arguments.out_map, at);
-    __syncwarp();
-  }
-  await_stores_read();
-}
-
-DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
-  BiasLoader<GROUPS, BLOCK_K, false> bias;
-  for (u32 count = 0;; ++count) {
-    if (STAGED && count >= 2) store_staged(arguments, shared, count - 2);
-    const Tile& tile = shared.board.tiles.await(count);
-    if (!uniform(tile.blocks)) {
-      if (STAGED && count >= 1) store_staged(arguments, shared, count - 1);
-      return;
-    }
-    if (!STAGED && count > 0) prefetch_rows<BLOCK_Q, DIM>(arguments.q, tile.rows);
-    auto ring = QueryRing::at(count);
-    ROLLED for (int group = 0; group < GROUPS; ++group) {
-      shared.q_pipe[group].await_free(ring);
-      Place at = tile.rows.below(group * GROUP_ROWS);
-      shared.q[ring.slot][group].load<DIM>(arguments.q, at, shared.q_pipe[group].full[ring.slot]);
-    }
-    bias.load(arguments.call, shared, tile, 1);
-  }
-}
-
-// ---- Consumers
-
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int group)
-      : arguments(arguments), shared(shared), group(group), turns{group}, scorer(arguments.call, shared, group) {}
+      : arguments(arguments), shared(shared), group(group / HALVES), first_column(group % HALVES * OUT_DIM),
+        turns{group}, scorer(arguments.call, shared, group / HALVES) {}
 
   DEVICE void run() {
     const float exponent = arguments.call.scoring.exponent;
@@ -157,7 +62,8 @@ class Consumer {
  private:
   const Arguments& arguments;
   Shared& shared;
-  const int group;
+  const int group;         // among those with other rows
+  const int first_column;  // of its output
   const Turns<GROUPS> turns;
   Scorer<BLOCK_K, false, Shared> scorer;
   u32 count = 0;  // of the tile whose scores are computed
@@ -166,7 +72,7 @@ class Consumer {
   Softmax softmax;
   float scores[BLOCK_K / 2];
   u32 weights[BLOCK_K / 4];
-  float output[DIM_V / 2];
+  float output[OUT_DIM / 2];
 
   DEVICE bool open_tile() {
     blocks = scorer.open(count);
@@ -177,8 +83,9 @@ class Consumer {
   DEVICE void start_scores() { start_dot_rows<DIM>(scores, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]); }
 
   DEVICE void start_output(bool add) {
+    if constexpr (V_IN_K) return start_product(output, weights, shared.k[v_ring.slot], add, first_column);
     shared.v_pipe.await_full(v_ring);
-    start_product(output, weights, shared.v[v_ring.slot], add);
+    start_product(output, weights, shared.v[v_ring.slot], add, first_column);
   }
 
   // The scores of one block, and the previous block's share of the output.
@@ -194,7 +101,7 @@ class Consumer {
     scorer.prepare(left);
     scorer.advance();
     mma_wait<PENDING>(scores);
-    shared.k_pipe.release(k_ring);
+    if (!V_IN_K) shared.k_pipe.release(k_ring);
     k_ring.advance();
     if (!STAGED) shared.q_pipe[group].release(QueryRing::at(count), left == 0);
     scorer.cap(scores);
@@ -203,7 +110,7 @@ class Consumer {
 
   DEVICE void finish_output() {
     mma_wait<0>(output);
-    shared.v_pipe.release(v_ring);
+    (V_IN_K ? shared.k_pipe : shared.v_pipe).release(v_ring);
     v_ring.advance();
   }
 
@@ -213,41 +120,63 @@ class Consumer {
   }
 
   DEVICE void rescale_output() {
-    UNROLL for (int i = 0; i < DIM_V / 2; ++i) output[i] *= softmax.factor[half_of(i)];
+    UNROLL for (int i = 0; i < OUT_DIM / 2; ++i) output[i] *= softmax.factor[half_of(i)];
+  }
+
+  DEVICE void write_output(u32 finished, const Totals& totals) {
+    const Tile& tile = shared.board.tiles[finished];
+    int first = group * GROUP_SPAN;
+    OwnRows rows = own_rows(tile.rows.below(first), tile.rows_to_write - first);
+    float descale = FP8_CACHE ? tile.descale_values : 1;
+    float sums[2];
+    RowResult results[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      bool is_padding = !tile.band.has_row(first + own_row(half));
+      sums[half] = quad_sum(totals.sum[half]);
+      results[half] = row_result(totals.top[half], sums[half], is_padding, arguments.call.scoring, rows.at[half].head);
+      results[half].factor *= descale;
+    }
+    zero_rows_if(output, {results[0].blind, results[1].blind});
+    if (SPLIT && uniform(tile.slot) >= 0) {
+      OwnRows slot = own_rows({first, 0, tile.slot}, tile.rows_to_write - first);
+      return write_partial(slot, totals, sums, results, descale);
+    }
+    if (arguments.lse) write_statistics(rows, results);
+    auto pair = [&](int i) {
+      return pack(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
+    };
+    if (PACKED ? uniform(is_staged(tile, group)) : STAGED) shared.q[finished % Q_BUFFERS][group].write<OUT_DIM>(pair);
+    else arguments.out.from_column(first_column).write<OUT_DIM>(pair, rows);
+    if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
   }
 
   // Of the four lanes that share two rows, the first two write one each.
-  DEVICE void write_statistics(const Tile& tile, const RowResult (&results)[2]) const {
+  DEVICE void write_statistics(const OwnRows& rows, const RowResult (&results)[2]) const {
     bool second = lane_index() % 2;
     RowResult result = second ? results[1] : results[0];
-    int row = group * GROUP_ROWS + fragment_row(second);
-    i64 at = arguments.call.batch.query_index(tile.rows.below(row));
-    bool writes = (lane_index() % 4 < 2) & (row < tile.rows_to_write);
+    i64 at = arguments.call.batch.query_index(second ? rows.at[1] : rows.at[0]);
+    bool writes = (lane_index() % 4 < 2) & (second ? rows.exists[1] : rows.exists[0]) & (first_column == 0);
     store_if(writes, arguments.lse + at, result.lse);
     store_if(writes && arguments.stats, &arguments.stats[at].x, result.base);
     store_if(writes && arguments.stats, &arguments.stats[at].y, result.shift);
   }
 
-  DEVICE void write_output(u32 finished, const Totals& totals) {
-    const Tile& tile = shared.board.tiles[finished];
-    int first = group * GROUP_ROWS;
-    RowResult results[2];
+  DEVICE void write_partial(const OwnRows& rows, const Totals& totals, const float (&sums)[2],
+                            const RowResult (&results)[2], float descale) const {
+    const Rows& partials = arguments.call.splits.partials;
+    partials.from_column(2 * first_column).write_floats(output, rows, descale);
     UNROLL for (int half = 0; half < 2; ++half) {
-      bool is_padding = !tile.band.has_row(first + fragment_row(half));
-      results[half] = totals.result(half, is_padding, arguments.call.scoring, tile.rows.head);
+      bool writes = rows.exists[half] & (lane_index() % 4 == 0) & (first_column == 0);
+      bool blind = results[half].blind;
+      Element* after_output = partials.at(rows.at[half]) + 2 * DIM_V;
+      store_if(writes, after_output, blind ? -INFINITY : totals.top[half], blind ? 0 : sums[half]);
     }
-    if (arguments.lse) write_statistics(tile, results);
-    zero_rows_if(output, {results[0].blind, results[1].blind});
-    auto pair = [&](int i) {
-      return pack(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
-    };
-    if (PACKED ? uniform(is_staged(tile, group)) : STAGED) shared.q[finished % Q_BUFFERS][group].write<DIM_V>(pair);
-    else arguments.out.write<DIM_V>(pair, tile.rows.below(first), tile.rows_to_write - first);
-    if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
+  // Two warpgroups have all the registers that they can use from the start.
+  constexpr int WARPGROUPS = THREADS / WARPGROUP;
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
@@ -259,13 +188,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
   }
   __syncthreads();
   if (warp < 4) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) Planner<BLOCK_Q, BLOCK_K, false>(arguments.call, shared.board).run();
+    if (WARPGROUPS > 2) shrink_registers<WARPGROUPS == 4 ? 32 : 40>();
+    if (warp == 0) Planner<TILE_SPAN, BLOCK_K, false>(arguments.call, shared.board, PACK).run();
     if (warp == 1) stream_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    Consumer(arguments, shared, warp / 4 - 1).run();
+    if (WARPGROUPS > 2) grow_registers<WARPGROUPS == 4 ? 160 : 232>();
+    if (!FP8_CACHE || warp < 4 * (1 + GROUPS)) Consumer(arguments, shared, warp / 4 - 1).run();
+    else widen_blocks(shared);
   }
 }

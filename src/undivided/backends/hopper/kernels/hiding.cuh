@@ -2,7 +2,7 @@
 // into predicates seven at a time (R2P), so an element costs about one instruction.
 #pragma once
 #include "mask.cuh"
-#include "matrix.cuh"
+#include "packing.cuh"
 
 // Within a rectangle of rows and columns, row r sees the columns r + lower <= c < r + upper.
 struct Band {
@@ -36,7 +36,7 @@ DEVICE int own_columns_before(int column) {
 template <int N> DEVICE void hide_outside(float (&scores)[N], const Band band, int first_row, int first_column) {
   static_assert(N / 2 <= 32, "a thread's columns fit one word");
   UNROLL for (int half = 0; half < 2; ++half) {
-    int row = first_row + fragment_row(half);
+    int row = first_row + own_row(half);
     int from = own_columns_before(max(band.first_column, row + band.lower) - first_column);
     int to = own_columns_before(min(band.end_column, row + band.upper) - first_column) * band.has_row(row);
     u32 visible = low_bits(to) & ~low_bits(from);

@@ -42,10 +42,11 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     return (column / LINE * PANEL_BYTES + row * LINE_BYTES + column % LINE * 2) >> 4;
   }
 
-  // By a warp: starts to load WIDTH columns of a tensor, and arrives at the barrier once.
-  template <int WIDTH = COLUMNS> DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = 0) {
+  // By a warp: starts to load WIDTH columns of a box of a tensor, and arrives at the barrier once.
+  template <int WIDTH = COLUMNS, int BOX_ROWS = ROWS>
+  DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = 0) {
     if (!elected()) return;
-    landed.arrive_expecting(ceil_div(WIDTH, LINE) * PANEL_BYTES);
+    landed.arrive_expecting(ceil_div(WIDTH, LINE) * BOX_ROWS * LINE_BYTES);
     UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, column + i * LINE, at, landed);
   }
 
@@ -59,7 +60,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
   // By a warp.
   DEVICE void zero_rows(int first, int end) {
     ROLLED for (int offset = first * LINE_BYTES + lane_index() * 16; offset < end * LINE_BYTES; offset += WARP * 16) {
-      UNROLL for (int i = 0; i < PANELS; ++i) store_zeros(panel(i) + offset);
+      UNROLL for (int i = 0; i < PANELS; ++i) store_vector(panel(i) + offset, {});
     }
     fence_shared_for_async();
     __syncwarp();
@@ -109,10 +110,10 @@ DEVICE void start_dot_columns(float (&result)[N], const A& a, int a_column, cons
   mma_commit();
 }
 
-// Starts result = a b, or adds that to it, with a in registers.
+// Starts result = a b, or adds that to it, with a in registers, for the columns of b from `column`.
 template <int N, int M, class B>
-DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add) {
-  u32 right = b.descriptor();
+DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add, int column = 0) {
+  u32 right = b.descriptor() + column / LINE * B::step(0, LINE);
   mma_begin();
   UNROLL for (int i = 0; i < M / 4; ++i) mma<1>(result, a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
   mma_commit();
@@ -142,6 +143,12 @@ DEVICE void transpose_in_quad(u32 (&items)[4]) {
   }
 }
 
+// Where the two halves of a thread's elements belong in a tensor.
+struct OwnRows {
+  Place at[2];
+  bool exists[2];
+};
+
 // A (batch, seq, heads, dim) tensor for ordinary loads and stores. Strides are in elements.
 struct Rows {
   Element* data;
@@ -156,22 +163,22 @@ struct Rows {
     return {data + column, batch_stride, row_stride, head_stride, dim - column};
   }
 
-  // By a warpgroup: writes the first `rows` rows of a result as floats, each in the place of two elements.
-  template <int N> DEVICE void write_floats(const float (&values)[N], Place place, int rows) const {
+  // By a warpgroup: writes a result as floats, each in the place of two elements.
+  template <int N> DEVICE void write_floats(const float (&values)[N], const OwnRows& rows, float factor = 1) const {
     UNROLL for (int i = 0; i < N; i += 2) {
-      int row = fragment_row(half_of(i));
       int column = 2 * (column_of(i) + lane_index() % 4 * 2);
-      store_if((row < rows) & (column < dim), at(place.below(row)) + column, values[i], values[i + 1]);
+      bool exists = rows.exists[half_of(i)] & (column < dim);
+      store_if(exists, at(rows.at[half_of(i)]) + column, values[i] * factor, values[i + 1] * factor);
     }
   }
 
-  // By a warpgroup: writes the first `rows` rows of a result of WIDTH columns, given as pair(i), 16 bytes a thread.
-  template <int WIDTH, class Pair> DEVICE void write(Pair pair, Place place, int rows) const {
+  // By a warpgroup: writes a result of WIDTH columns, given as pair(i), 16 bytes a thread.
+  template <int WIDTH, class Pair> DEVICE void write(Pair pair, const OwnRows& rows) const {
     constexpr int N = WIDTH / 4;
     int column = lane_index() % 4 * 8;
     UNROLL for (int half = 0; half < 2; ++half) {
-      Element* target = at(place.below(fragment_row(half))) + column;
-      int width = fragment_row(half) < rows ? int(dim) - column : 0;
+      Element* target = at(rows.at[half]) + column;
+      int width = rows.exists[half] ? int(dim) - column : 0;
       UNROLL for (int i = 0; i < N; i += 8) {
         u32 items[4];
         UNROLL for (int j = 0; j < 4; ++j) items[j] = i + 2 * j < N ? pair(i + 2 * j + half) : 0;

@@ -44,10 +44,16 @@ struct CleanLoader {
   const int tensor_rows;
   u32 phase = 0;
 
-  template <int ROWS, int COLUMNS>
-  DEVICE void load(Matrix<ROWS, COLUMNS>& matrix, const TensorMap& map, Place at, int first, int end, Barrier& full) {
-    bool dirty = uniform(first > 0 || (end < ROWS && at.row + end < tensor_rows));
-    matrix.load(map, at, dirty ? landed : full);
+  template <class Target>
+  DEVICE void load(Target& matrix, const TensorMap& map, Place at, int first, int end, Barrier& full) {
+    load_by([&](Barrier& barrier) { matrix.load(map, at, barrier); }, matrix, at.row, first, end, full);
+  }
+
+  // Likewise, with `start(barrier)` to start the copy of the rows from `row`.
+  template <class Start, int ROWS, int COLUMNS>
+  DEVICE void load_by(Start start, Matrix<ROWS, COLUMNS>& matrix, int row, int first, int end, Barrier& full) {
+    bool dirty = uniform(first > 0 || (end < ROWS && row + end < tensor_rows));
+    start(dirty ? landed : full);
     if (!dirty) return;
     landed.wait(phase++);
     matrix.zero_rows(0, min(first, ROWS));
@@ -62,6 +68,6 @@ template <int GROUPS> struct Turns {
 
   DEVICE void open() const { if (group == GROUPS - 1) pass(); }
   // Named barrier 0 is __syncthreads.
-  DEVICE void await() const { named_sync(1 + group, 2 * WARPGROUP); }
-  DEVICE void pass() const { named_arrive(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }
+  DEVICE void await() const { if (GROUPS > 1) named_sync(1 + group, 2 * WARPGROUP); }
+  DEVICE void pass() const { if (GROUPS > 1) named_arrive(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }
 };

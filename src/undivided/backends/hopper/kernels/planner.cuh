@@ -3,16 +3,16 @@
 #include "dropout.cuh"
 #include "tiles.cuh"
 
-// With BY_KEYS, a tile sums over `heads` query heads in a row. With HIDES_PADDING, rows of padding are hidden in
-// every block, for a kernel that sums over rows; elsewhere they spoil only their own results, which are not kept.
+// A tile covers `heads` query heads in a row. With HIDES_PADDING, rows of padding are hidden in every block, for a
+// kernel that sums over rows; elsewhere they spoil only their own results, which are not kept.
 template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class Planner {
  public:
-  DEVICE Planner(const Call& call, Board& board, int heads = 1) : call(call), board(board), heads(heads) {
+  DEVICE Planner(const Call& call, Board& board, int heads) : call(call), board(board), heads(heads) {
     await_previous_kernel();  // every access of the other warps to global memory follows from a post
   }
 
   DEVICE void run() {
-    Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads);
+    auto tickets = make_tickets();
     while (true) {
       await_request();
       Job job = tickets.next(count == 0);
@@ -21,20 +21,30 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
       // Under a causal mask, late queries and early keys are the dearest.
       int index = BY_KEYS ? job.tiles - 1 - job.rank : job.rank;
       if (LISTED) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
-      post(job.sequence, head, index * ROWS, 0, OPEN);
+      Tile& tile = board.tiles[count];
+      if (elected()) plan(tile, job.sequence, head, index * ROWS, job.part);
+      __syncwarp();
+      if constexpr (LISTED) post_with_list(tile);
+      else board.tiles.post(count);
+      ++count;
     }
   }
 
   DEVICE void await_request() const { board.tile_wanted.wait(count - 1); }
 
-  // The tile from a row of a sequence, as far as it lies between two of its columns.
-  DEVICE void post(int sequence, int head, int row, int from_column, int to_column) {
+  // A tile of one block, for the bias's gradient. One that sees nothing is only posted to end its patch.
+  DEVICE void post_member(int sequence, int head, int row, Part block, bool is_last) {
     Tile& tile = board.tiles[count];
-    if (elected()) plan(tile, sequence, head, row, from_column, to_column);
+    if (elected()) {
+      plan(tile, sequence, head, row, block);
+      tile.ends_patch = is_last;
+      if constexpr (MASKED) {
+        int cell = block.from / CELL;
+        if (!grains(tile, cell / 32, cell, cell + CELLS_PER_GRAIN).x) make_empty(tile);
+      }
+    }
     __syncwarp();
-    if constexpr (LISTED) post_with_list(tile);
-    else board.tiles.post(count);
-    ++count;
+    if (uniform(tile.band.end_column) || is_last) board.tiles.post(count++);
   }
 
   DEVICE void close() {
@@ -43,9 +53,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
   }
 
  private:
-  static constexpr int OPEN = 0x7fffffff;
-  // Blocks start at the first visible column, unless they must line up with a mask's cells or a bias's 16 bytes.
-  static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : MASKED || BIAS_BITS ? WIDTH : 1;
+  // Blocks start at the first visible column, unless they must line up with a mask's cells, a bias's 16 bytes or pages.
+  static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : MASKED || BIAS_BITS ? WIDTH : PIECE ? PIECE : 1;
 
   const Call& call;
   Board& board;
@@ -53,7 +62,13 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
   u32 count = 0;   // of tiles posted
   u32 listed = 0;  // of blocks posted
 
-  DEVICE void plan(Tile& tile, int index, int head, int row, int from_column, int to_column) const {
+  DEVICE auto make_tickets() const {
+    int head_groups = u32(call.batch.heads) / heads;
+    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.schedule, call.splits, head_groups);
+    else return Tickets<ROWS, BY_KEYS>(call.batch, call.schedule, head_groups);
+  }
+
+  DEVICE void plan(Tile& tile, int index, int head, int row, Part part) const {
     Sequence sequence(call.batch, index);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
@@ -64,10 +79,15 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
 
     int first_row = max(whole.first_row, row);
     int end_row = min(whole.end_row, row + ROWS);
-    int first = max(max(whole.first_column, first_row + whole.lower), from_column);
-    int end = min(min(whole.end_column, end_row - 1 + whole.upper), to_column);
+    int first = max(max(whole.first_column, first_row + whole.lower), part.from);
+    int end = min(min(whole.end_column, end_row - 1 + whole.upper), part.to);
     bool empty = end_row <= first_row || end <= first;
-    int column = empty ? from_column : u32(first) / GRAIN * GRAIN;
+    int column = empty ? part.from : u32(first) / GRAIN * GRAIN;
+    if (PIECE) {
+      // Pages that no row sees may have been given away, and are not followed.
+      whole.first_column = first;
+      whole.end_column = end;
+    }
 
     tile.blocks = ceil_div(end - column, WIDTH);
     tile.band = {row + whole.lower - column, row + whole.upper - column, first_row - row, end_row - row,
@@ -76,18 +96,27 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     if (HIDES_PADDING && end_row - first_row < ROWS) tile.full.count = 0;
     int kv_head = u32(head) / call.batch.group;
     tile.rows = {row_span.first + row, BY_KEYS ? kv_head : head, sequence.batch};
-    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, sequence.batch};
+    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, PIECE ? index : sequence.batch};
     tile.rows_to_write = row_span.count - row;
     tile.row = row;
     tile.column = column;
+    int real_index = max(min(index, call.batch.sequences - 1), 0);
     if (ALIBI) {
       int diagonal = clamp(row + ROWS - 1 + sequence.offset, column, end - 1);
       tile.offset = sequence.offset;
       tile.deferred = BY_KEYS || empty ? 0 : tile.blocks - 1 - (diagonal - column) / WIDTH;
-      tile.slope_index = max(min(index, call.batch.sequences - 1), 0) * call.scoring.slope_stride;
+      tile.slope_index = real_index * call.scoring.slope_stride;
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
+    if (FP8_CACHE) {
+      auto factor = [&](const PerHead<const float>& factors) {
+        return factors.data ? *factors.of(real_index, kv_head) : 1;
+      };
+      tile.descale_scores = factor(call.descale_q) * factor(call.descale_k);
+      tile.descale_values = factor(call.descale_v);
+    }
+    if (SPLIT) tile.slot = part.slot;
     if (empty) make_empty(tile);
   }
 

@@ -75,12 +75,28 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
-DEVICE float2 unpack(u32 pair) {
-  if (DTYPE[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+DEVICE float2 unpack_halves(u32 pair) {
   float2 values;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
       : "=f"(values.x), "=f"(values.y) : "r"(pair));
   return values;
+}
+
+DEVICE float2 unpack(u32 pair) {
+  if (DTYPE[0] != 'b') return unpack_halves(pair);
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+// Eight e4m3 numbers as elements. The hardware converts them only to fp16.
+DEVICE uint4 widen_fp8(u32 low, u32 high) {
+  u32 pairs[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"(Element((i < 2 ? low : high) >> i % 2 * 16)));
+    if (DTYPE[0] != 'b') continue;
+    float2 values = unpack_halves(pairs[i]);
+    pairs[i] = pack(values.x, values.y);
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
@@ -115,7 +131,16 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // too: while products saturate shared memory, a load can be overtaken by the TMA that refills its buffer.
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void store_zeros(u32 address) { asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory"); }
+DEVICE void store_vector(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+DEVICE uint4 load_vector_or_zeros(bool really, u32 address) {
+  uint4 v = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"(address), "r"(u32(really)) : "memory");
+  return v;
+}
 
 DEVICE void store_pair(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");

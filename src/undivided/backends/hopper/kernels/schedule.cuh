@@ -17,22 +17,86 @@ struct Schedule {
   int stream_slot;
 };
 
-// Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
-struct Job { int sequence, head, rank, tiles; };
+// Some of a tile's columns, counted in their sequence. A tile whose keys are split leaves its result in a slot.
+struct Part {
+  int from = 0, to = 0x7fffffff;
+  int slot = -1;
+};
 
-// Tiles have ROWS queries, or with BY_KEYS so many keys. All lanes of one warp call `next` together.
+// Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
+struct Job {
+  int sequence, head, rank, tiles;
+  Part part = {};
+};
+
+// A CTA's first ticket is its index, which spares a trip to memory. All lanes of one warp call these together.
+struct Counter {
+  const Schedule& schedule;
+
+  DEVICE int* address() const { return schedule.counter ? schedule.counter : stream_counters + schedule.stream_slot; }
+
+  DEVICE int draw(bool is_first) const {
+    if (is_first) return blockIdx.x;
+    int drawn = 0;
+    if (lane_index() == 0) drawn = atomicAdd(address(), 1);
+    return uniform(drawn) + gridDim.x;
+  }
+
+  // Each CTA draws exactly one ticket beyond the last job, and the last to do so resets the counter.
+  DEVICE Job retire(int ticket, int jobs) const {
+    if (ticket == jobs + gridDim.x - 1 && elected()) *address() = 0;
+    return {0, 0, -1, 0};
+  }
+};
+
+// Finds the sequence that a ticket falls in, where sequences have different numbers of jobs. Tickets only grow, so
+// the search goes on from where it stopped, with a sequence for each lane. It may take several passes over them.
+struct Search {
+  static constexpr int FIRST = PACKED ? -1 : 0;
+  int passed = 0;  // tickets that belong to sequences before `sequence`; in the end, all of them
+  int sequence = FIRST;
+  int pass = 0;
+
+  // Returns the number of jobs of the sequence at which it stops, or 0 at the end.
+  template <class Count> DEVICE int advance_to(int ticket, const Batch& batch, int passes, Count count_jobs) {
+    int last = batch.sequences - 1 - FIRST;
+    while (pass < passes) {
+      int jobs = sequence + lane_index() <= last ? count_jobs(sequence + lane_index()) : 0;
+      int end = passed + running_sum(jobs);
+      if (u32 reaching = __ballot_sync(ALL_LANES, ticket < end)) {
+        int owner = __ffs(reaching) - 1;
+        sequence += owner;
+        passed = __shfl_sync(ALL_LANES, end - jobs, owner);
+        return __shfl_sync(ALL_LANES, jobs, owner);
+      }
+      passed = __shfl_sync(ALL_LANES, end, WARP - 1);
+      sequence += WARP;
+      if (sequence > last) {
+        sequence = FIRST;
+        ++pass;
+      }
+    }
+    return 0;
+  }
+
+  static DEVICE int running_sum(int x) {
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+      int earlier = __shfl_up_sync(ALL_LANES, x, distance);
+      if (lane_index() >= distance) x += earlier;
+    }
+    return x;
+  }
+};
+
+// Tiles have ROWS queries, or with BY_KEYS so many keys.
 template <int ROWS, bool BY_KEYS> class Tickets {
  public:
   DEVICE Tickets(const Batch& batch, const Schedule& schedule, int heads)
       : batch(batch), schedule(schedule), heads(heads) {}
 
-  // A CTA's first ticket is its index, which spares a trip to memory.
   DEVICE Job next(bool is_first) {
-    int ticket = is_first ? blockIdx.x : draw();
-    Job job = PACKED ? find_packed(ticket) : find_dense(ticket);
-    // Each CTA draws exactly one ticket beyond the last tile.
-    if (job.rank < 0 && ticket == passed + gridDim.x - 1 && elected()) *counter() = 0;
-    return job;
+    int ticket = Counter{schedule}.draw(is_first);
+    return PACKED ? find_packed(ticket) : find_dense(ticket);
   }
 
  private:
@@ -43,21 +107,11 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   const Batch& batch;
   const Schedule& schedule;
   const int heads;
-  int passed = 0;  // tickets that belong to sequences before `cursor`; in the end, all of them
-  int cursor = -1;
-  int pass = 0;
-
-  DEVICE int* counter() const { return schedule.counter ? schedule.counter : stream_counters + schedule.stream_slot; }
-
-  DEVICE int draw() const {
-    int drawn = 0;
-    if (lane_index() == 0) drawn = atomicAdd(counter(), 1);
-    return uniform(drawn) + gridDim.x;
-  }
+  Search search;
 
   // Counts back from the last ticket.
   DEVICE Job place(u32 from_last, u32 all_heads, u32 tiles, u32 streamed_rows) const {
-    u32 sharing = BY_KEYS ? 1 : batch.group;  // heads that stream the same rows
+    u32 sharing = BY_KEYS ? 1 : u32(batch.group) / PACK;  // heads that stream the same rows
     u32 width = min(max(schedule.last_section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
     u32 later_heads = 0;
     if (from_last >= width * tiles) {
@@ -70,55 +124,30 @@ template <int ROWS, bool BY_KEYS> class Tickets {
 
   DEVICE Job find_dense(int ticket) {
     int tiles = ceil_div(BY_KEYS ? batch.seq_k : batch.seq_q, ROWS);
-    passed = batch.sequences * heads * tiles;
-    if (ticket >= passed) return {0, 0, -1, 0};
-    Job job = place(passed - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
+    int jobs = batch.sequences * heads * tiles;
+    if (ticket >= jobs) return Counter{schedule}.retire(ticket, jobs);
+    Job job = place(jobs - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
     u32 pair = job.head;
     if (BIAS_BITS && schedule.batch_first)
       return {int(pair % batch.sequences), int(pair / batch.sequences), job.rank, tiles};
     return {int(pair / heads), int(pair % heads), job.rank, tiles};
   }
 
-  // Tickets only grow, so the search goes on from where it stopped, with a sequence for each lane.
-  DEVICE Job find_packed(int ticket) {
-    bool sorted = batch.sequences <= MOST_SORTED;
-    while (pass < (sorted ? 3 : 1)) {
-      int index = cursor + lane_index();
-      int tiles = 0;
-      int streamed = 0;
-      if (index <= batch.sequences) {
-        int queries = span_of(batch, batch.cu_seqlens_q, batch.seq_q, index).count;
-        int keys = span_of(batch, batch.cu_seqlens_k, batch.seq_k, index).count;
-        streamed = BY_KEYS ? queries : keys;
-        if (!sorted || pass == (streamed < LONG) + (streamed < MEDIUM))
-          tiles = ceil_div(BY_KEYS ? keys : queries, ROWS);
-      }
-      int end = passed + heads * running_sum(tiles);
-      if (u32 reaching = __ballot_sync(ALL_LANES, ticket < end)) {
-        int owner = __ffs(reaching) - 1;
-        end = __shfl_sync(ALL_LANES, end, owner);
-        tiles = __shfl_sync(ALL_LANES, tiles, owner);
-        cursor += owner;
-        passed = end - heads * tiles;
-        Job job = place(end - 1 - ticket, heads, tiles, __shfl_sync(ALL_LANES, streamed, owner));
-        job.sequence = cursor;
-        return job;
-      }
-      passed = __shfl_sync(ALL_LANES, end, WARP - 1);
-      cursor += WARP;
-      if (cursor > batch.sequences) {
-        cursor = -1;
-        ++pass;
-      }
-    }
-    return {0, 0, -1, 0};
+  DEVICE int rows_of(int index, bool keys) const {
+    const int* offsets = keys ? batch.cu_seqlens_k : batch.cu_seqlens_q;
+    return span_of(batch, offsets, keys ? batch.seq_k : batch.seq_q, index).count;
   }
 
-  static DEVICE int running_sum(int x) {
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-      int earlier = __shfl_up_sync(ALL_LANES, x, distance);
-      if (lane_index() >= distance) x += earlier;
-    }
-    return x;
+  DEVICE Job find_packed(int ticket) {
+    bool sorted = batch.sequences <= MOST_SORTED;
+    int jobs = search.advance_to(ticket, batch, sorted ? 3 : 1, [&](int index) {
+      int streamed = rows_of(index, !BY_KEYS);
+      bool is_due = !sorted || search.pass == (streamed < LONG) + (streamed < MEDIUM);
+      return is_due * heads * ceil_div(rows_of(index, BY_KEYS), ROWS);
+    });
+    if (!jobs) return Counter{schedule}.retire(ticket, search.passed);
+    Job job = place(search.passed + jobs - 1 - ticket, heads, u32(jobs) / heads, rows_of(search.sequence, !BY_KEYS));
+    job.sequence = search.sequence;
+    return job;
   }
 };

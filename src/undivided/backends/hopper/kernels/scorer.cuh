@@ -21,7 +21,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   DEVICE int prepare(int left, int head_in_tile = 0) {
     block = list.peek(shared.board, tile(), left);
     if (MASKED || ALIBI || DROPOUT) head = BY_KEYS ? tile().columns.head + head_in_tile : tile().rows.head;
-    if (ALIBI) slope = __ldca(call.scoring.slopes + tile().slope_index + head) / call.scoring.unit;
+    UNROLL for (int half = 0; ALIBI && half < 2; ++half)
+      slopes[half] = __ldca(call.scoring.slopes + tile().slope_index + head + own_head(half)) / call.scoring.unit;
     if constexpr (MASKED) {
       Place rows = {first_row(), head, tile().mask_batch};
       if (block.partial) mask_bits.read(call.mask, rows, first_column(), call.batch.seq_q, call.batch.seq_k);
@@ -34,25 +35,27 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
 
   DEVICE void cap(float (&scores)[WIDTH / 2]) const {
     if constexpr (SOFTCAP) {
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = tanh_approx(scores[i] * call.scoring.cap_scale);
+      float scale = call.scoring.cap_scale * descale();
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = tanh_approx(scores[i] * scale);
     }
   }
 
   // Everything that follows `cap`.
   DEVICE void finish(float (&scores)[WIDTH / 2]) {
+    float gain = SOFTCAP ? call.scoring.gain : call.scoring.gain * descale();
     if constexpr (BIAS_BITS) {
       shared.bias_pipe[group].await_full(bias_ring);
       shared.bias[group * BIAS_STAGES + bias_ring.slot].for_each(
-          [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.gain, bias); });
+          [&](int i, float bias) { scores[i] = fmaf(scores[i], gain, bias); });
       fence_shared_for_async();
       __syncwarp();
       shared.bias_pipe[group].release(bias_ring);
       bias_ring.advance();
     } else if (PRESCALE) {
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = __fmul_rn(scores[i], call.scoring.gain);
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = __fmul_rn(scores[i], gain);
     }
     if (ALIBI) subtract_distances(scores);
-    if (!full.has(block.index)) hide_outside(scores, tile().band, group * GROUP_ROWS, block.index * WIDTH);
+    if (!full.has(block.index)) hide_outside(scores, tile().band, group * GROUP_SPAN, block.index * WIDTH);
     if constexpr (MASKED) {
       if (block.partial) mask_bits.hide(scores);
     }
@@ -72,17 +75,23 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   FullBlocks full;
   Block block;
   int head;
-  float slope;
+  float slopes[2];
   MaskBits<WIDTH, BY_KEYS> mask_bits;
 
   DEVICE const Tile& tile() const { return shared.board.tiles[count]; }
-  DEVICE int first_row() const { return tile().row + group * GROUP_ROWS; }
+  DEVICE float descale() const { return FP8_CACHE ? tile().descale_scores : 1; }
+  DEVICE int first_row() const { return tile().row + group * GROUP_SPAN; }
   DEVICE int first_column() const { return tile().column + block.index * WIDTH; }
 
   DEVICE void subtract_distances(float (&scores)[WIDTH / 2]) const {
     int offset = BY_KEYS ? -tile().offset : tile().offset;
-    float distance = first_row() + fragment_row(0) + offset - first_column() - 2 * (lane_index() % 4);
-    UNROLL for (int i = 0; i < WIDTH / 2; ++i)
-      scores[i] = fmaf(-slope, fabsf(distance + (8 * half_of(i) - column_of(i))), scores[i]);
+    int shift = first_row() + offset - first_column() - 2 * (lane_index() % 4);
+    float distances[2] = {float(shift + own_row(0)), float(shift + own_row(1))};
+    UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
+      // Without PACK, a thread's second row is its first plus 8, which lets the halves share their additions.
+      int half = PACK == 1 ? 0 : half_of(i);
+      float distance = distances[half] + (8 * (half_of(i) - half) - column_of(i));
+      scores[i] = fmaf(-slopes[half_of(i)], fabsf(distance), scores[i]);
+    }
   }
 };

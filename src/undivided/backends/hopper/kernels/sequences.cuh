@@ -14,7 +14,7 @@ struct Batch {
   int q_offset;
   int from_end;      // positions count from the end of the keys, in place of q_offset
   int sequences;
-  int seq_q, seq_k;  // rows of the tensors
+  int seq_q, seq_k;  // rows of the tensors; for pages, the slots that a row of the block table covers
   int heads;
   int group;         // query heads per KV head
 
@@ -27,7 +27,7 @@ struct Span { int first, count; };
 
 // A packed batch has two more sequences, -1 and `sequences`: the rows before its first offset and after its last.
 DEVICE Span span_of(const Batch& batch, const int* offsets, int rows, int index) {
-  if (!PACKED) return {0, rows};
+  if (!PACKED || (PIECE && !offsets)) return {0, rows};
   int first = index < 0 ? 0 : clamp(offsets[index], 0, rows);
   int end = index < batch.sequences ? clamp(offsets[index + 1], first, rows) : rows;
   return {first, end - first};

@@ -20,6 +20,12 @@ struct Reference {
     base = small || top == -INFINITY ? 0 : top;
     offset = small ? __fmul_rn(top, scale) : 0;
   }
+
+  // Turns weights relative to this into weights relative to a higher one. The exponent is positive only for a row that
+  // had seen no key, whose zeros must stay zeros.
+  DEVICE float factor_to(const Reference& higher, float scale) const {
+    return exp2_approx(fminf(fmaf(base - higher.base, scale, offset - higher.offset), 0));
+  }
 };
 
 DEVICE float quad_max(float x) {
@@ -51,30 +57,28 @@ struct RowResult {
   float base, shift;  // a probability is exp2((score - base) * scale - shift)
 };
 
-// What a tile's output needs once its last block is weighed.
-struct Totals {
-  float top[2], sum[2];
-
-  DEVICE RowResult result(int half, bool is_padding, const Scoring& scoring, int head) const {
-    Reference reference(top[half], scoring.exponent);
-    float total = quad_sum(sum[half]);
-    bool blind = (total == 0) | is_padding;
-    float shift = reference.offset + __log2f(total);
-    float lse = blind ? -INFINITY : fmaf(reference.base, scoring.unit, shift * LN_2);
-    float factor = __fdividef(DROPOUT ? scoring.keep_factor : 1, total);
-    if (SINKS) {
-      // The sink's weight over that of all keys, and how much it makes the sum grow, both in log2.
-      float sink = __ldca(scoring.sinks + head);
-      float lead = fmaf(fmaf(-reference.base, scoring.unit, sink), LOG2_E, -shift);
-      float beyond_larger = __log2f(1 + exp2_approx(-fabsf(lead)));
-      float growth = fmaxf(lead, 0) + beyond_larger;
-      lse = blind ? sink : fmaf(beyond_larger, LN_2, lead > 0 ? sink : lse);
-      factor *= exp2_approx(-growth);
-      shift += growth;
-    }
-    return {blind, blind ? 0 : factor, lse, blind ? 0 : reference.base, blind ? INFINITY : shift};
+// From a row's top and the sum of all its weights.
+DEVICE RowResult row_result(float top, float total, bool is_padding, const Scoring& scoring, int head) {
+  Reference reference(top, scoring.exponent);
+  bool blind = (total == 0) | is_padding;
+  float shift = reference.offset + __log2f(total);
+  float lse = blind ? -INFINITY : fmaf(reference.base, scoring.unit, shift * LN_2);
+  float factor = __fdividef(DROPOUT ? scoring.keep_factor : 1, total);
+  if (SINKS) {
+    // The sink's weight over that of all keys, and how much it makes the sum grow, both in log2.
+    float sink = __ldca(scoring.sinks + head);
+    float lead = fmaf(fmaf(-reference.base, scoring.unit, sink), LOG2_E, -shift);
+    float beyond_larger = __log2f(1 + exp2_approx(-fabsf(lead)));
+    float growth = fmaxf(lead, 0) + beyond_larger;
+    lse = blind ? sink : fmaf(beyond_larger, LN_2, lead > 0 ? sink : lse);
+    factor *= exp2_approx(-growth);
+    shift += growth;
   }
-};
+  return {blind, blind ? 0 : factor, lse, blind ? 0 : reference.base, blind ? INFINITY : shift};
+}
+
+// What a tile's output needs once its last block is weighed.
+struct Totals { float top[2], sum[2]; };
 
 class Softmax {
  public:
@@ -125,11 +129,8 @@ class Softmax {
   DEVICE void raise_top(int half, float peak, float scale) {
     float top = totals.top[half];
     bool exceeds = limit[half] == ALWAYS ? (peak - top) * scale > SLACK : peak >= __int_as_float(limit[half]);
-    Reference before(top, scale);
     set_top(half, exceeds ? peak : top, scale);
-    Reference after(totals.top[half], scale);
-    // The exponent is positive only for a row that had seen no key, whose zeros must stay zeros.
-    factor[half] = exp2_approx(fminf(fmaf(before.base - after.base, scale, before.offset - after.offset), 0));
+    factor[half] = Reference(top, scale).factor_to(Reference(totals.top[half], scale), scale);
     totals.sum[half] *= factor[half];
   }
 

@@ -20,6 +20,9 @@ struct Tile {
   int slope_index;      // of the sequence's first head
   int mask_batch;
   u32 sequence_hash;
+  float descale_scores, descale_values;
+  int slot;             // for the result of a chunk of the keys, or -1
+  int ends_patch;       // of the bias's gradient
 };
 
 // `index` counts from the tile's first column. The mask hides some of a partial block, whatever the band does.
@@ -65,7 +68,8 @@ struct ListReader {
   u32 taken = 0;
 
   DEVICE Block peek(Board& board, const Tile& tile, int left) const {
-    if (!LISTED && ALIBI) return {uniform(left < tile.deferred ? tile.blocks - 1 - left : left - tile.deferred), MASKED};
+    if (!LISTED && ALIBI)
+      return {uniform(left < tile.deferred ? tile.blocks - 1 - left : left - tile.deferred), MASKED};
     if (!LISTED) return {left, MASKED};
     Block block = board.blocks.await(taken);
     return {uniform(block.index), uniform(block.partial)};

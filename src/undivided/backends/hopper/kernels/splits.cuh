@@ -1,0 +1,89 @@
+// Splits the keys of sequences whose queries fit one tile, so that a few long ones keep every SM busy. Each chunk
+// leaves its unnormalised output in a slot, and merge_splits.cu puts those together.
+//
+// Every planner works out the same chunks from the real lengths, so one captured launch serves them as they grow.
+#pragma once
+#include "matrix.cuh"
+#include "schedule.cuh"
+
+// Packed in splits.py, which also says why there are enough slots.
+struct Splits {
+  Rows partials;  // (slots, queries, PACK) rows of floats: the output, and after DIM_V of them its top and its sum
+  int2* records;  // for each sequence with queries: its first slot, and its number of chunks
+  int least_blocks;  // in a chunk
+  int most_chunks;   // of a sequence, if its chunks must not depend on the other sequences; otherwise 0
+  i64 jobs_per_cta;  // to aim at, otherwise
+};
+
+// Split sequences come first, so that a chunk's ticket is its slot; the short ones then fill the gaps. A sequence's
+// heads come before its chunks, since their keys lie side by side in memory.
+template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
+ public:
+  DEVICE SplitTickets(const Batch& batch, const Schedule& schedule, const Splits& splits, int heads)
+      : batch(batch), counter{schedule}, splits(splits), heads(heads), chunk_blocks(splits.least_blocks) {
+    if (splits.most_chunks) return;
+    float blocks = 0;
+    ROLLED for (int index = lane_index(); index < batch.sequences; index += WARP) {
+      Extent extent(batch, index);
+      blocks += float(extent.tiles) * extent.blocks;
+    }
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2)
+      blocks += __shfl_xor_sync(ALL_LANES, blocks, distance);
+    chunk_blocks = max(chunk_blocks, __float2int_ru(blocks * heads / (int(splits.jobs_per_cta) * gridDim.x)));
+  }
+
+  DEVICE Job next(bool is_first) {
+    int ticket = counter.draw(is_first);
+    int jobs = search.advance_to(ticket, batch, 2, [&](int index) {
+      Extent extent(batch, index);
+      int chunks = chunks_of(extent);
+      // A split sequence's other tiles hold only padding.
+      return heads * (search.pass == 0 ? (chunks > 1) * chunks : extent.tiles - (chunks > 1));
+    });
+    if (!jobs) return counter.retire(ticket, search.passed);
+
+    int index = search.sequence;
+    u32 within = ticket - search.passed;
+    u32 per_head = u32(jobs) / heads;
+    Extent extent(batch, index);
+    bool is_first_job = within == 0 && search.pass == (chunks_of(extent) == 1);
+    if (is_first_job && 0 <= index && index < batch.sequences && elected())
+      splits.records[index] = {ticket, chunks_of(extent)};
+    if (search.pass == 1)
+      return {index, int(within / per_head), int(extent.tiles - 1 - within % per_head), extent.tiles};
+    // Chunks differ by a block at most.
+    auto start_of = [&](u32 chunk) {
+      return extent.first + WIDTH * int(extent.blocks / per_head * chunk + min(chunk, extent.blocks % per_head));
+    };
+    return {index, int(within % heads), 0, 1, {start_of(within / heads), start_of(within / heads + 1), ticket}};
+  }
+
+ private:
+  // A sequence's tiles, and the blocks that its queries see between them.
+  struct Extent {
+    int tiles, first;
+    u32 blocks;
+    bool has_few_queries;
+
+    DEVICE Extent(const Batch& batch, int index) {
+      Sequence sequence(batch, index);
+      int end = min(sequence.k_length, sequence.q_length - 1 + sequence.upper);
+      tiles = ceil_div(sequence.queries.count, ROWS);
+      first = u32(max(sequence.k_start, sequence.lower)) / GRAIN * GRAIN;
+      blocks = ceil_div(max(end - first, 0), WIDTH);
+      has_few_queries = 0 < sequence.q_length && sequence.q_length <= ROWS;
+    }
+  };
+
+  const Batch& batch;
+  const Counter counter;
+  const Splits& splits;
+  const int heads;
+  int chunk_blocks;
+  Search search;
+
+  DEVICE int chunks_of(const Extent& extent) const {
+    int chunks = extent.has_few_queries ? max(ceil_div<u32>(extent.blocks, chunk_blocks), 1u) : 1;
+    return splits.most_chunks ? min(chunks, splits.most_chunks) : chunks;
+  }
+};
