@@ -171,8 +171,13 @@ def _fp8_q():
     yield "everything", replace(dense, **EVERYTHING)
     for axes in (None, "", "1h"):
         yield f"descale_{'scalar' if axes == '' else axes}", replace(dense, descale=axes)
-    for dim in (64, 256):
+    for dim in (48, 64, 256):
         yield f"d{dim}", replace(dense, dim=dim, causal=True)
+    yield "sinks", replace(dense, sinks=True)
+    # Around the number of blocks after which the Hopper kernel moves its sums to full precision.
+    carried = replace(dense, batch=6, kv_lengths=(4224, 4225, 6337, 8400, 14000, 90), seq_k=14000, seq_q=400, heads=8)
+    for dim, scores in ((128, "spikes"), (256, "random")):
+        yield f"carried-d{dim}", replace(carried, dim=dim, scores=scores, gpu_only=True)
     yield "packed", cached(fp8="qkv", **MIXED)
     yield "long", replace(dense, batch=1, kv_lengths=(30000,), seq_k=30000, heads=2, kv_heads=1, gpu_only=True)
     yield "many_tiles", replace(dense, batch=20, kv_lengths=(330,) * 20, seq_q=330, heads=8, causal=True, gpu_only=True)

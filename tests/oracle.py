@@ -13,6 +13,8 @@ wrong key in a long one.
 
 For FP8, plain PyTorch works in the output's dtype. A kernel that multiplies on the FP8 tensor cores has to round the
 probabilities to FP8 as well, and is held to twice the error that this rounding and that of the output alone make.
+Those cores also cut a score to 13 fraction bits for every 32 terms, which its LSE is allowed. Where FlashAttention 3
+is installed, test_caches.py holds both results to 1.1 times its error.
 """
 
 import contextlib
@@ -99,7 +101,7 @@ class Evaluation:
 
 class Oracle:
     def __init__(self, call, fp8_weights=False):
-        self.call = call
+        self.call, self.fp8_weights = call, fp8_weights
         self.wide = torch.promote_types(call.out_dtype, torch.float32)
         self.exact = Evaluation(call, torch.float64)
         self.plain = Evaluation(call, self.wide if fp8_weights else call.out_dtype, fp8_weights)
@@ -164,6 +166,8 @@ class Oracle:
         # A 16-bit kernel may take its exponentials to little more than 16-bit precision.
         floor = torch.finfo(self.call.out_dtype).eps / 16
         floor += ACCUMULATION * torch.finfo(self.wide).eps * (1 + exact.nan_to_num(0, 0, 0).abs())
+        if self.fp8_weights:
+            floor += (self.call.q.shape[-1] / 32 + 1) * 2**-13 * (1 + exact.nan_to_num(0, 0, 0).abs())
         return 2 * _distance(self._plain_lse, exact).nan_to_num(0, 0).max() + floor
 
 

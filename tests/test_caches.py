@@ -289,3 +289,29 @@ def test_append_operator_keeps_its_schema(by_slot):
     caches, new = [torch.zeros(2, 4, 2, 8) for _ in "kv"], [torch.randn(2, 1, 2, 8) for _ in "kv"]
     arguments = (*caches, *new, integers([1, 3], "cpu"), None, None, None, by_slot)
     assert set(torch.library.opcheck(appending.operator, arguments).values()) == {"SUCCESS"}
+
+
+@on([BLOCKWISE, HOPPER])
+@pytest.mark.parametrize("factor", [0.0, -0.5])
+def test_fp8_q_with_a_factor_that_is_not_positive(factor, target):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, 300, 2, 128, generator=generator).to(target.device, torch.float8_e4m3fn)
+    descale = torch.tensor(factor, device=target.device), None, None
+    _, lse = ud.attention(q, k, v, causal=True, descale=descale, return_lse=True, backend=target.backend)
+    _, expected = ud.attention(
+        q.double() * factor, k.double(), v.double(), causal=True, return_lse=True, backend="math"
+    )
+    torch.testing.assert_close(lse.double(), expected, rtol=2**-11, atol=2**-11)
+
+
+@on([HOPPER])
+@pytest.mark.parametrize(("dim", "seq", "scale"), [(128, 1000, None), (128, 9000, 0.3), (256, 9000, None)])
+def test_fp8_q_is_as_accurate_as_flash_attention_3(dim, seq, scale, target):
+    peer = pytest.importorskip("fa3_fwd_interface")
+    q, k, v = torch.randn(3, 1, seq, 1, dim, generator=torch.Generator().manual_seed(0)).to(target.device, FP8)
+    options = {"causal": True, "scale": scale, "return_lse": True}
+    exact = ud.attention(q.double(), k.double(), v.double(), backend="blockwise", **options)
+    ours = ud.attention(q, k, v, backend=target.backend, **options)
+    theirs = peer.flash_attn_func(q, k, v, softmax_scale=scale, causal=True, return_attn_probs=True)
+    for mine, other, right in zip(ours, theirs, exact, strict=True):
+        assert (mine - right).norm() <= 1.1 * (other - right).norm()

@@ -1,25 +1,36 @@
 """NVRTC. Needs no GPU."""
 
+import ctypes
 from typing import Any
 
-from cuda.bindings import nvrtc
+import cuda.bindings
 
 from undivided.jit.source import Source
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+    if int(result[0]):
         raise RuntimeError(f"NVRTC failed with {result[0].name}")
     return result[-1]
 
 
 def version() -> tuple[int, int]:
-    _, major, minor = nvrtc.nvrtcVersion()
-    return major, minor
+    """Importing NVRTC's bindings takes 60 ms, which a kernel from the cache is spared if PyTorch has loaded NVRTC."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    try:
+        library = ctypes.CDLL(f"libnvrtc.so.{cuda.bindings.__version__.partition('.')[0]}")
+    except OSError:
+        from cuda.bindings import nvrtc
+
+        return nvrtc.nvrtcVersion()[1:]
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
 
 def build(source: Source) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
+    from cuda.bindings import nvrtc
+
     names = [name.encode() for name, _ in source.headers]
     texts = [text.encode() for _, text in source.headers]
     file_name = f"{source.name}.cu".encode()

@@ -102,10 +102,13 @@ def _launch_config(blocks: int, stream: int, threads: int, shared_bytes: int) ->
     return config
 
 
-def tensor_map(device: int, address: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
+def tensor_map(
+    device: int, address: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], fetch: int
+) -> bytes:
     """A TMA descriptor of 16-bit elements with the 128-byte swizzle.
 
-    Axes are given innermost first. Strides are in bytes and leave out the innermost axis, which is dense.
+    Axes are given innermost first. Strides are in bytes and leave out the innermost axis, which is dense. L2 fetches
+    `fetch` bytes at a time: 64, 128 or 256.
     """
     with _context(device):
         encoded = _checked(
@@ -119,7 +122,7 @@ def tensor_map(device: int, address: int, sizes: Sequence[int], strides: Sequenc
                 [cuda.cuuint32_t(1)] * len(sizes),
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )

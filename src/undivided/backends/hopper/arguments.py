@@ -25,23 +25,27 @@ def addressable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def tensor_map(tensor: Tensor, box_rows: int, box_heads: int = 1) -> bytes:
-    """`TensorMap` of an addressable tensor. Two FP8 numbers take the place of an element."""
+def tensor_map(tensor: Tensor, box_rows: int, box_heads: int = 1, from_memory: bool = False) -> bytes:
+    """`TensorMap` of an addressable tensor. Two FP8 numbers take the place of an element.
+
+    `from_memory` says that L2 will not have the rows, so that the two halves of 256 bytes are best fetched together.
+    """
     *sizes, dim = tensor.shape
     byte_strides = tuple(tensor.itemsize * stride for stride in steps(tensor)[:3])
     shape = *sizes, dim * tensor.itemsize // 2
-    return _tensor_map(tensor.get_device(), tensor.data_ptr(), shape, byte_strides, (box_rows, box_heads))
+    fetch = 256 if from_memory and shape[3] >= 2 * _LINE else 128
+    return _tensor_map(tensor.get_device(), tensor.data_ptr(), shape, byte_strides, (box_rows, box_heads), fetch)
 
 
 @functools.lru_cache(4096)
 def _tensor_map(
-    device: int, start: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, int]
+    device: int, start: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, int], fetch: int
 ) -> bytes:
     from undivided.jit import driver
 
     batch, seq, heads, dim = shape
     byte_strides = [strides[axis] if shape[axis] > 1 else 16 for axis in (1, 2, 0)]
-    return driver.tensor_map(device, start, (dim, seq, heads, batch), byte_strides, (_LINE, *box, 1))
+    return driver.tensor_map(device, start, (dim, seq, heads, batch), byte_strides, (_LINE, *box, 1), fetch)
 
 
 def rows(tensor: Tensor) -> bytes:

@@ -46,6 +46,7 @@ class Call:
             alibi=self.slopes is not None,
             sinks=self.sinks is not None,
             fp8_cache=k.dtype is FP8,
+            fp8_q=q.dtype is FP8,
             v_in_k=256 < v.shape[3] <= k.shape[3] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride(),
         )
         self.sequences = problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1

@@ -95,9 +95,21 @@ class Attention(Config):
     bias_stages: int = 1
     # For the forward alone.
     fp8_cache: bool = False
+    fp8_mma: bool = False
     piece: int = 0  # rows of a paged cache that one copy moves
     pack: int = 1  # query heads that share a warpgroup's rows
     split: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Values(Attention):
+    file = "fp8_values.cu"
+
+    keys: int
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +138,11 @@ class Forward(Attention):
         return self.block_q // GROUP_ROWS * (GROUP_ROWS // self.pack)
 
     @property
+    def reads_once(self) -> bool:
+        """Whether a KV head usually has a single tile, so that the keys come from memory and not from L2."""
+        return self.split and self.block_q == GROUP_ROWS
+
+    @property
     def staged(self) -> bool:
         return self.q_buffers == 2 and self.pack == 1 and self.halves == 1 and not (self.split or self.bias_bits)
 
@@ -135,11 +152,14 @@ class Forward(Attention):
 
     @property
     def shared_bytes(self) -> int:
-        queries = _matrix_bytes(self.block_q, max(self.dim, self.dim_v) if self.staged else self.dim)
+        depth = self.dim // 2 if self.fp8_mma else self.dim
+        queries = _matrix_bytes(self.block_q, max(depth, self.dim_v) if self.staged else depth)
         dims = [self.dim] if self.v_in_k else [self.dim, self.dim_v]
         stage = sum(
             _matrix_bytes(self.block_k, dim) + _matrix_bytes(self.block_k, dim, 8 * self.fp8_cache) for dim in dims
         )
+        if self.fp8_mma:
+            stage = _matrix_bytes(self.block_k, depth) + _matrix_bytes(self.dim_v, self.block_k, 8)
         bias = self.bias_stages * _matrix_bytes(self.block_q, self.block_k, self.bias_bits)
         slack = 1024 * (self.bias_bits > 0 and not self.fp8_cache)  # to align the bias after the empty arrays
         return round_up(self.q_buffers * queries + self.stages * stage + bias + slack + _SHARED_FOR_BARRIERS, 1024)
@@ -151,7 +171,7 @@ class Forward(Attention):
     @property
     def derived(self) -> dict[str, int]:
         listed = self.masked and self.block_q == 128  # the height of a plan's tiles
-        return {"listed": listed, "halves": self.halves, "staged": self.staged}
+        return {"listed": listed, "halves": self.halves, "staged": self.staged, "reads_once": self.reads_once}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper import tiling
+from undivided.backends.hopper import fp8, tiling
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import GROUP_ROWS
 from undivided.backends.hopper.launch import current_stream, is_repeatable, persistent, prepare
 from undivided.backends.hopper.splits import Splits
-from undivided.problem import FP8, Problem, Result
+from undivided.problem import Problem, Result
 
 if TYPE_CHECKING:
     from undivided.jit.driver import Launch
@@ -72,17 +72,16 @@ def _fingerprint(problem: Problem, result: Result) -> Hashable | None:
 
 
 def _prepare_and_run(problem: Problem, result: Result, key: Hashable | None) -> None:
-    # There is no kernel for FP8 queries, and widening them is exact.
-    q = addressable(problem.q.to(problem.out_dtype) if problem.q.dtype is FP8 else problem.q)
-    readable = problem._replace(q=q, k=addressable(problem.k), v=addressable(problem.v))
+    readable = problem._replace(q=addressable(problem.q), k=addressable(problem.k), v=addressable(problem.v))
     call = Call(readable)
-    work, _workspace = _work(call, result)
+    work, _temporaries = _work(call, result)
     for launch in work.launches:
         launch.run()
     # What was made for this call alone is gone by the next.
     given = *problem[:3], problem.alibi_slopes, problem.sinks
     used = *readable[:3], call.slopes, call.sinks
-    if key and not call.mask and not call.bias and list(map(address, given)) == list(map(address, used)):
+    has_temporaries = call.mask or call.bias or call.kind.fp8_q or [*map(address, given)] != [*map(address, used)]
+    if key and not has_temporaries:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         _remembered[key] = work
@@ -100,7 +99,8 @@ def _sizes(call: Call) -> tiling.Sizes:
     return tiling.Sizes(seq_q, seq_k, call.sequences, q.shape[2] // k.shape[2], page)
 
 
-def _work(call: Call, result: Result) -> tuple[_Work, Tensor | None]:
+def _work(call: Call, result: Result) -> tuple[_Work, object]:
+    """The launches, and the tensors that must live until those have run."""
     (q, k, v, options), (out, lse, stats, _) = call.problem[:4], result
     config, device = tiling.forward(call.kind, options, _sizes(call)), q.get_device()
     jobs = call.tiles(q, config.tile_span) // config.pack
@@ -112,18 +112,23 @@ def _work(call: Call, result: Result) -> tuple[_Work, Tensor | None]:
         jobs += splits.most_jobs
     else:
         workspace, packed_call = None, call.packed(False, config.block_k, row_bytes)
+    carries, v_rows = None, config.piece or config.block_k
+    if config.fp8_mma:
+        v, v_rows = fp8.transposed_values(call, config.block_k, packed_call), config.dim_v
+        carries = fp8.new_carries(call, config)
+    elif call.kind.fp8_q:
+        q = q.to(out.dtype, memory_format=torch.contiguous_format)
     maps = (
         tensor_map(q, GROUP_ROWS // config.pack, config.pack),
-        tensor_map(k, config.piece or config.block_k),
-        tensor_map(v, config.piece or config.block_k),
+        tensor_map(k, config.piece or config.block_k, from_memory=config.reads_once),
+        tensor_map(v, v_rows, from_memory=config.reads_once),
         tensor_map(out, GROUP_ROWS),
     )
-    # The padding aligns the `Call`.
-    statistics = struct.pack("2P8x", address(lse), address(stats))
-    launches = [persistent(config, device, min(jobs, call.sms), *maps, rows(out), statistics, packed_call)]
+    pointers = struct.pack("3P", address(lse), address(stats), address(carries))
+    launches = [persistent(config, device, min(jobs, call.sms), *maps, rows(out), pointers, packed_call)]
     if workspace is None:
-        return _Work(launches, 0, 0), None
+        return _Work(launches, 0, 0), (q, v, carries)
     fields = rows(out), struct.pack("P16x", address(lse)), packed_call, bytes(16)
     if splits.most_jobs:
         launches.append(prepare(tiling.merge_splits(config), device, call.sequences * q.shape[2], *fields))
-    return _Work(launches, workspace.numel(), workspace.data_ptr()), workspace
+    return _Work(launches, workspace.numel(), workspace.data_ptr()), (q, workspace)

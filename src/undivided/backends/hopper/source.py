@@ -20,7 +20,7 @@ def _files() -> dict[str, str]:
 
 
 def _mma(width: int, dtype: str, a_in_registers: bool) -> str:
-    """One 64 x width x 16 product. Inline PTX names every register, so no C++ template can cover all widths."""
+    """One product, 64 x width and 32 bytes deep. Inline PTX names every register, so no C++ template could do this."""
     count = width // 2
     accumulators = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
@@ -28,15 +28,17 @@ def _mma(width: int, dtype: str, a_in_registers: bool) -> str:
     setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, {add}, 0; mov.b64 b, {{{b}, {_DESCRIPTOR_HIGH}}};"
     if a_in_registers:
         template, a_type, a_inputs = "int TRANSPOSE_B", "const u32*", ", ".join(f'"r"(a[{i}])' for i in range(4))
-        operands = f"{{{', '.join(a)}}}, b, p, 1, 1, {transpose_b}"
+        operands, transposes = f"{{{', '.join(a)}}}, b, p", f", {transpose_b}"
     else:
         template, a_type, a_inputs = "int TRANSPOSE_A, int TRANSPOSE_B", "u32", '"r"(a), "n"(TRANSPOSE_A)'
         setup += f" mov.b64 a, {{{a[0]}, {_DESCRIPTOR_HIGH}}};"
-        operands = f"a, b, p, 1, 1, {a[1]}, {transpose_b}"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} {{{accumulators}}}, {operands};"
+        operands, transposes = "a, b, p", f", {a[1]}, {transpose_b}"
+    depth = 32 if dtype == "e4m3" else 16
+    operands += ", 1, 1" + ("" if dtype == "e4m3" else transposes)
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{dtype}.{dtype}"
     return (
         f"template <{template}> DEVICE void mma(float (&d)[{count}], {a_type} a, u32 b, bool add) {{\n"
-        f'  asm volatile("{{ {setup} {instruction} }}"\n'
+        f'  asm volatile("{{ {setup} {instruction} {{{accumulators}}}, {operands}; }}"\n'
         f'               : {outputs} : "r"(int(add)), "r"(b), "n"(TRANSPOSE_B), {a_inputs});\n'
         "}\n"
     )
@@ -56,7 +58,10 @@ def source(config: Config) -> Source:
     }
     constants = f'#define KERNEL {name}\n#define DTYPE "{dtype}"\n'
     constants += "".join(f"constexpr int {key.upper()} = {int(value)};\n" for key, value in fields.items())
-    products = "".join(_mma(width, dtype, registers) for width in sorted(config.widths) for registers in (False, True))
+    operand = "e4m3" if fields.get("fp8_mma") else dtype
+    products = "".join(
+        _mma(width, operand, registers) for width in sorted(config.widths) for registers in (False, True)
+    )
     headers = {file: text for file, text in _files().items() if file.endswith(".cuh")}
     headers |= {"config.cuh": constants, "mma.cuh": products}
     return Source(name, _files()[config.file], tuple(headers.items()), _OPTIONS)

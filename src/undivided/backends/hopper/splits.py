@@ -38,4 +38,4 @@ class Splits:
         row = 2 * self._row  # in 16-bit elements
         partials = workspace.data_ptr() + 4 * self._records, queries * pack * row, pack * row, row, row - 8
         policy = self._least_blocks, self._fixed * _MOST_FIXED_CHUNKS, _JOBS_PER_CTA
-        return struct.pack("P4qP2iq", *partials, workspace.data_ptr(), *policy)
+        return struct.pack("P4qP3i4x", *partials, workspace.data_ptr(), *policy)

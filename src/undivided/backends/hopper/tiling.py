@@ -22,6 +22,7 @@ _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _THIRD_GROUP_GAIN = 1.19
 _WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
 _FEW_QUERIES = 64
+_FP8_WIDTH = 192
 _MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
 LEAST_CHUNK_KEYS = 256
 _HUGE_SCORE = 700  # just under `Reference::HUGE` in softmax.cuh, which is in log2
@@ -39,6 +40,7 @@ class Kind(NamedTuple):
     alibi: bool = False
     sinks: bool = False
     fp8_cache: bool = False
+    fp8_q: bool = False
     v_in_k: bool = False  # V is a view of K's first channels, and wider than 256
 
 
@@ -59,7 +61,9 @@ def prescales(kind: Kind, options: Options) -> bool:
 
 
 def _constants(kind: Kind, options: Options) -> dict[str, Any]:
-    return kind._asdict() | {
+    flags = kind._asdict()
+    del flags["fp8_q"]  # which only opens the way to `fp8_mma`
+    return flags | {
         "dtype": _DTYPE_NAMES[kind.dtype],
         "dim": round_up(kind.dim, 16),
         "dim_v": round_up(kind.dim_v, 16),
@@ -108,8 +112,29 @@ def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, An
     return {"pack": pack, "split": split, "block_q": GROUP_ROWS if sizes.seq_q <= GROUP_ROWS // pack else 128}
 
 
+def _takes_fp8_tensor_cores(kind: Kind, options: Options) -> bool:
+    """Other calls with FP8 queries widen them, which is exact but slower."""
+    extras = kind.packed, kind.masked, kind.bias_bits, kind.alibi, options.softcap, options.dropout
+    return kind.fp8_q and not any(extras)
+
+
+@functools.lru_cache(256)
+def _fp8_forward(items: tuple[tuple[str, Any], ...]) -> Forward:
+    constants = dict(items)
+    # The products are so quick that a step's fixed costs tell, so blocks are as wide as the registers allow.
+    width = _FP8_WIDTH if constants["dim_v"] <= 128 else 128
+    choices = (
+        Forward(**constants, block_k=width, stages=stages, q_buffers=q_buffers)
+        for stages, q_buffers in ((3, 2), (3, 1), (2, 1))
+    )
+    return next(config for config in choices if config.shared_bytes <= SHARED_LIMIT)
+
+
 def forward(kind: Kind, options: Options, sizes: Sizes) -> Forward:
     shape = _for_few_queries(kind, options, sizes)
+    if not shape and _takes_fp8_tensor_cores(kind, options):
+        shape = {"fp8_mma": True, "fp8_cache": False, "prescale": False, "dim": round_up(kind.dim, 32)}
+        return _fp8_forward(tuple((_constants(kind, options) | shape).items()))
     if kind.fp8_cache or max(kind.dim, kind.dim_v) > _WIDEST_HEAD:
         shape["block_q"] = GROUP_ROWS  # the other warpgroup widens the cache, or takes half of the output
     elif not shape and _third_group_pays(kind, options, sizes.seq_q, sizes.seq_k):

@@ -110,7 +110,9 @@ class Consumer {
     float capped[BLOCK / 2];
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) capped[i] = p[i];
     scorer.finish(p);
-    auto probability_of = [&](int i) { return exp2_approx(fmaf(p[i], scoring.exponent, -statistics().shift(i))); };
+    auto probability_of = [&](int i) {
+      return exp2_approx(fmaf(p[i], scoring.units.exponent, -statistics().shift(i)));
+    };
     if (!SCORE_IS_TANH) {
       subtract_bases(p, statistics());
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) p[i] = probability_of(i);

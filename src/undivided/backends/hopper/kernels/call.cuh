@@ -4,8 +4,14 @@
 #include "pages.cuh"
 #include "splits.cuh"
 
+struct Units {
+  float unit;      // of the softmax's scores: the gain, or 1
+  float exponent;  // unit * log2(e)
+};
+
 // score = gain * (softcap ? tanh(cap_scale * q.k) : q.k) + bias + ALiBi. The softmax takes the gain into its exponent
-// and so works in multiples of it, unless PRESCALE: with a bias, with FP8, or if the gain is not positive and ordinary.
+// and so works in multiples of it, unless PRESCALE: with a bias, with an FP8 cache, or if the gain is not positive
+// and of ordinary size.
 struct Scoring {
   const float* slopes;  // (sequences, heads)
   const float* sinks;   // (heads,)
@@ -16,8 +22,7 @@ struct Scoring {
   float scale;
   float cap_scale;
   float gain;
-  float unit;           // of the softmax's scores: the gain, or 1
-  float exponent;       // unit * log2(e)
+  Units units;
 };
 
 // With several batch axes, a mask or a bias may broadcast over some. Each sequence's entry is then in a table.

@@ -7,16 +7,22 @@
 //   4... warpgroups of 64 rows each, which take turns at the tensor cores. A tile's last PV is issued with the next
 //        tile's first QK, so nothing drains in between. Where a row of the output is too wide for one warpgroup's
 //        registers, two compute the same scores and one of the HALVES each.
-//   With FP8_CACHE, one more warpgroup widens K and V to 16 bits.
+//   With FP8_CACHE, one more warpgroup widens K and V to 16 bits. With FP8_MMA, both products are in FP8.
 //
 // Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K); BIAS_STAGES of the bias;
 // and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output goes from
 // registers to global memory. Every kind of buffer has a Pipe of barriers.
 #include "config.cuh"
+#include "carry.cuh"
 #include "forward_producers.cuh"
 #include "planner.cuh"
 #include "scorer.cuh"
 #include "softmax.cuh"
+
+// Two warpgroups have all the registers that they can use from the start.
+constexpr int WARPGROUPS = THREADS / WARPGROUP;
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 4 ? 32 : FP8_MMA && DIM_V > 192 ? 24 : 40;
+constexpr int CONSUMER_REGISTERS = WARPGROUPS == 4 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 
 class Consumer {
  public:
@@ -25,7 +31,6 @@ class Consumer {
         turns{group}, scorer(arguments.call, shared, group / HALVES) {}
 
   DEVICE void run() {
-    const float exponent = arguments.call.scoring.exponent;
     if (!open_tile()) return;
     turns.open();
     shared.k_pipe.await_full(k_ring);
@@ -35,12 +40,13 @@ class Consumer {
     keep_weights();
     while (blocks) {
       ROLLED for (int left = blocks - 2; left >= 0; --left) {
-        start_both(left < blocks - 2);
+        start_both(left < blocks - 2 && !Carried::is_due(left + 1));
         finish_scores<1>(left);
         bool moved = softmax.weigh(scores, exponent);
         finish_output();
         keep_weights();
         if (moved) rescale_output();
+        if (Carried::is_due(left)) carry_output(left);
       }
       const Totals totals = softmax.totals;
       const bool has_output = blocks > 1;
@@ -60,6 +66,8 @@ class Consumer {
   }
 
  private:
+  using Carried = Carry<OUT_DIM / 2>;
+
   const Arguments& arguments;
   Shared& shared;
   const int group;         // among those with other rows
@@ -68,24 +76,30 @@ class Consumer {
   Scorer<BLOCK_K, false, Shared> scorer;
   u32 count = 0;  // of the tile whose scores are computed
   int blocks;
+  float exponent;
   Ring<STAGES> k_ring, v_ring;
   Softmax softmax;
   float scores[BLOCK_K / 2];
-  u32 weights[BLOCK_K / 4];
+  u32 weights[BLOCK_K / (FP8_MMA ? 8 : 4)];
   float output[OUT_DIM / 2];
 
   DEVICE bool open_tile() {
     blocks = scorer.open(count);
+    exponent = scorer.units(shared.board.tiles[count]).exponent;
+    if (FP8_MMA) exponent = __int_as_float(uniform(__float_as_int(exponent)));
     if (blocks) shared.q_pipe[group].await_full(QueryRing::at(count));
     return blocks;
   }
 
-  DEVICE void start_scores() { start_dot_rows<DIM>(scores, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]); }
+  DEVICE void start_scores() {
+    start_dot_rows<DEPTH>(scores, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]);
+  }
 
   DEVICE void start_output(bool add) {
-    if constexpr (V_IN_K) return start_product(output, weights, shared.k[v_ring.slot], add, first_column);
-    shared.v_pipe.await_full(v_ring);
-    start_product(output, weights, shared.v[v_ring.slot], add, first_column);
+    if constexpr (!V_IN_K) shared.v_pipe.await_full(v_ring);
+    if constexpr (V_IN_K) start_product(output, weights, shared.k[v_ring.slot], add, first_column);
+    else if constexpr (FP8_MMA) start_fp8_product(output, weights, shared.v[v_ring.slot], add);
+    else start_product(output, weights, shared.v[v_ring.slot], add, first_column);
   }
 
   // The scores of one block, and the previous block's share of the output.
@@ -119,21 +133,30 @@ class Consumer {
     pack_all(weights, scores);
   }
 
+  // Before a tile's last block, the sum comes back for good.
+  DEVICE void carry_output(int left) {
+    Carried carry(arguments.carries);
+    if (Carried::exists(left, blocks)) carry.add_to(output, softmax.totals.top, exponent);
+    if (left > 0) carry.store(output, softmax.totals.top);
+  }
+
   DEVICE void rescale_output() {
     UNROLL for (int i = 0; i < OUT_DIM / 2; ++i) output[i] *= softmax.factor[half_of(i)];
   }
 
   DEVICE void write_output(u32 finished, const Totals& totals) {
     const Tile& tile = shared.board.tiles[finished];
+    Units units = scorer.units(tile);
     int first = group * GROUP_SPAN;
     OwnRows rows = own_rows(tile.rows.below(first), tile.rows_to_write - first);
-    float descale = FP8_CACHE ? tile.descale_values : 1;
+    float descale = FP8_CACHE || FP8_MMA ? tile.descale_values : 1;
     float sums[2];
     RowResult results[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       bool is_padding = !tile.band.has_row(first + own_row(half));
       sums[half] = quad_sum(totals.sum[half]);
-      results[half] = row_result(totals.top[half], sums[half], is_padding, arguments.call.scoring, rows.at[half].head);
+      int head = rows.at[half].head;
+      results[half] = row_result(totals.top[half], sums[half], is_padding, arguments.call.scoring, units, head);
       results[half].factor *= descale;
     }
     zero_rows_if(output, {results[0].blind, results[1].blind});
@@ -175,8 +198,6 @@ class Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
-  // Two warpgroups have all the registers that they can use from the start.
-  constexpr int WARPGROUPS = THREADS / WARPGROUP;
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
@@ -188,13 +209,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
   }
   __syncthreads();
   if (warp < 4) {
-    if (WARPGROUPS > 2) shrink_registers<WARPGROUPS == 4 ? 32 : 40>();
+    if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) Planner<TILE_SPAN, BLOCK_K, false>(arguments.call, shared.board, PACK).run();
     if (warp == 1) stream_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
   } else {
-    if (WARPGROUPS > 2) grow_registers<WARPGROUPS == 4 ? 160 : 232>();
+    if (WARPGROUPS > 2) grow_registers<CONSUMER_REGISTERS>();
     if (!FP8_CACHE || warp < 4 * (1 + GROUPS)) Consumer(arguments, shared, warp / 4 - 1).run();
     else widen_blocks(shared);
   }

@@ -6,6 +6,7 @@ constexpr int ROW_GROUPS = BLOCK_Q / GROUP_ROWS;
 constexpr int GROUPS = ROW_GROUPS * HALVES;  // of consumers
 constexpr int OUT_DIM = DIM_V / HALVES;      // columns of one warpgroup's output
 constexpr int TILE_SPAN = ROW_GROUPS * GROUP_SPAN;
+constexpr int DEPTH = FP8_MMA ? DIM / 2 : DIM;  // of Q and K; two FP8 numbers take the place of an element
 static_assert(HALVES == 1 || ROW_GROUPS == 1);
 static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
 
@@ -15,18 +16,19 @@ struct Arguments {
   Rows out;
   float* lse;     // (batch, heads, seq_q), or null
   float2* stats;  // likewise: each row's base and shift (see statistics.cuh)
+  float4* carries;  // see carry.cuh
   Call call;
 };
 static_assert(sizeof(Arguments) - sizeof(Call) == 576);
 
-// Two FP8 numbers take the place of an element.
+using Values = Matrix<FP8_MMA ? DIM_V : BLOCK_K, FP8_MMA ? BLOCK_K / 2 : DIM_V>;  // see fp8_values.cu
 template <int COLUMNS> using Fp8Blocks = Array<Matrix<BLOCK_K, COLUMNS / 2>, FP8_CACHE ? STAGES : 0>;
 
 // An empty array takes a byte, so a matrix after one costs 1 KiB of alignment.
 struct Shared {
-  Matrix<GROUP_ROWS, (STAGED && DIM_V > DIM ? DIM_V : DIM)> q[Q_BUFFERS][ROW_GROUPS];
-  Matrix<BLOCK_K, DIM> k[STAGES];
-  Array<Matrix<BLOCK_K, DIM_V>, V_IN_K ? 0 : STAGES> v;
+  Matrix<GROUP_ROWS, (STAGED && DIM_V > DEPTH ? DIM_V : DEPTH)> q[Q_BUFFERS][ROW_GROUPS];
+  Matrix<BLOCK_K, DEPTH> k[STAGES];
+  Array<Values, V_IN_K ? 0 : STAGES> v;
   Fp8Blocks<DIM> fp8_k;
   Fp8Blocks<DIM_V> fp8_v;
   BiasBlocks<GROUPS, BLOCK_K, false> bias;

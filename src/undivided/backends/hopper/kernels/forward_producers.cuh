@@ -2,16 +2,18 @@
 #pragma once
 #include "forward_memory.cuh"
 
-// Streams K or V. What the output sums over must be CLEAN; keys outside the sequence only give scores that are replaced.
-template <bool CLEAN, class Blocks>
-DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Blocks& blocks, Pipe<STAGES>& pipe, bool leads) {
+// Streams K or V. What the output sums over must be CLEAN. Keys need not be: their scores are replaced.
+template <bool CLEAN, class Block>
+DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block* blocks, Pipe<STAGES>& pipe,
+                   bool leads) {
   CleanLoader loader{shared.landed, PIECE ? 0x7fffffff : call.batch.seq_k};
   stream_blocks<BLOCK_K, STAGES>(shared.board, 1, leads, [&](Streamed rows, Ring<STAGES> ring) {
-    auto& block = blocks[ring.slot];
+    Block& block = blocks[ring.slot];
     auto start = [&](Barrier& landed) {
-      if constexpr (PIECE) call.pages.load(block, map, rows.at, rows.first, rows.end, landed);
-      else block.load(map, rows.at, landed);
+      if constexpr (PIECE) call.pages.load<READS_ONCE>(block, map, rows.at, rows.first, rows.end, landed);
+      else block.template load<Block::BREADTH, Block::HEIGHT, READS_ONCE>(map, rows.at, landed);
     };
+    if (FP8_MMA && !leads) rows.at.row = u32(rows.at.row) / BLOCK_K * DIM_V;  // see fp8_values.cu
     pipe.await_free(ring);
     if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, pipe.full[ring.slot]);
     else start(pipe.full[ring.slot]);
@@ -19,13 +21,15 @@ DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block
 }
 
 DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
-  if constexpr (FP8_CACHE) stream<false>(arguments.call, shared, arguments.k, shared.fp8_k, shared.fp8_k_pipe, true);
-  else stream<V_IN_K>(arguments.call, shared, arguments.k, shared.k, shared.k_pipe, true);
+  const Call& call = arguments.call;
+  if constexpr (FP8_CACHE) stream<false>(call, shared, arguments.k, &shared.fp8_k[0], shared.fp8_k_pipe, true);
+  else stream<V_IN_K>(call, shared, arguments.k, shared.k, shared.k_pipe, true);
 }
 
 DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
-  if constexpr (FP8_CACHE) stream<false>(arguments.call, shared, arguments.v, shared.fp8_v, shared.fp8_v_pipe, false);
-  else if constexpr (!V_IN_K) stream<true>(arguments.call, shared, arguments.v, shared.v, shared.v_pipe, false);
+  const Call& call = arguments.call;
+  if constexpr (FP8_CACHE) stream<false>(call, shared, arguments.v, &shared.fp8_v[0], shared.fp8_v_pipe, false);
+  else if constexpr (!V_IN_K) stream<!FP8_MMA>(call, shared, arguments.v, &shared.v[0], shared.v_pipe, false);
 }
 
 // By a warpgroup: turns a block of FP8 into 16-bit elements, and rows outside the sequence into zeros. Neighbouring
@@ -56,7 +60,7 @@ DEVICE void widen_blocks(Shared& shared) {
     auto pass_on = [&](auto& sources, Pipe<STAGES>& from, auto& targets, Pipe<STAGES>& to) {
       from.await_full(ring);
       to.await_free(ring);
-      widen(targets[ring.slot], sources[ring.slot], rows);
+      if constexpr (FP8_CACHE) widen(targets[ring.slot], sources[ring.slot], rows);
       from.release(ring);
       to.full[ring.slot].arrive();
     };
@@ -90,12 +94,12 @@ DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
       if (STAGED && count >= 1) store_staged(arguments, shared, count - 1);
       return;
     }
-    if (Q_BUFFERS == 1 && PACK == 1 && count > 0) prefetch_rows<BLOCK_Q, DIM>(arguments.q, tile.rows);
+    if (Q_BUFFERS == 1 && PACK == 1 && count > 0) prefetch_rows<BLOCK_Q, DEPTH>(arguments.q, tile.rows);
     auto ring = QueryRing::at(count);
     ROLLED for (int group = 0; group < ROW_GROUPS; ++group) {
       shared.q_pipe[group].await_free(ring);
       Place at = tile.rows.below(group * GROUP_SPAN);
-      shared.q[ring.slot][group].load<DIM, PACK * GROUP_SPAN>(arguments.q, at, shared.q_pipe[group].full[ring.slot]);
+      shared.q[ring.slot][group].load<DEPTH, PACK * GROUP_SPAN>(arguments.q, at, shared.q_pipe[group].full[ring.slot]);
     }
     bias.load(arguments.call, shared, tile, 1);
   }

@@ -34,15 +34,16 @@ DEVICE int own_columns_before(int column) {
 
 // For the warpgroup's scores that start at a row and column of the tile.
 template <int N> DEVICE void hide_outside(float (&scores)[N], const Band band, int first_row, int first_column) {
-  static_assert(N / 2 <= 32, "a thread's columns fit one word");
   UNROLL for (int half = 0; half < 2; ++half) {
     int row = first_row + own_row(half);
     int from = own_columns_before(max(band.first_column, row + band.lower) - first_column);
     int to = own_columns_before(min(band.end_column, row + band.upper) - first_column) * band.has_row(row);
-    u32 visible = low_bits(to) & ~low_bits(from);
-    UNROLL for (int c = 0; c < N / 2; ++c) {
-      float& score = scores[element_at(half, c)];
-      score = visible & (1u << c) ? score : -INFINITY;
+    UNROLL for (int word = 0; word < N / 2; word += 32) {
+      u32 visible = low_bits(to - word) & ~low_bits(from - word);
+      UNROLL for (int c = word; c < min(word + 32, N / 2); ++c) {
+        float& score = scores[element_at(half, c)];
+        score = visible & (1u << (c - word)) ? score : -INFINITY;
+      }
     }
   }
 }

@@ -22,6 +22,7 @@ DEVICE int fragment_row(int half) { return warp_row() + lane_index() / 4 + 8 * h
 
 // Stored as panels of 64 columns, each with the 128-byte swizzle.
 template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
+  static constexpr int HEIGHT = ROWS, BREADTH = COLUMNS;
   static constexpr int PANELS = ceil_div(COLUMNS, LINE);
   static constexpr int PANEL_BYTES = ROWS * LINE_BYTES;
   Element elements[PANELS][ROWS][LINE];
@@ -43,11 +44,12 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
   }
 
   // By a warp: starts to load WIDTH columns of a box of a tensor, and arrives at the barrier once.
-  template <int WIDTH = COLUMNS, int BOX_ROWS = ROWS>
+  template <int WIDTH = COLUMNS, int BOX_ROWS = ROWS, bool ONCE = false>
   DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = 0) {
     if (!elected()) return;
     landed.arrive_expecting(ceil_div(WIDTH, LINE) * BOX_ROWS * LINE_BYTES);
-    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i) load_box(panel(i), map, column + i * LINE, at, landed);
+    UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i)
+      load_box<ONCE>(panel(i), map, column + i * LINE, at, landed);
   }
 
   // By a warp.
@@ -117,6 +119,25 @@ DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, boo
   mma_begin();
   UNROLL for (int i = 0; i < M / 4; ++i) mma<1>(result, a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
   mma_commit();
+}
+
+// Likewise in FP8, with a in registers and b transposed.
+template <int N, int M, class B>
+DEVICE void start_fp8_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add) {
+  u32 right = b.descriptor();
+  mma_begin();
+  UNROLL for (int i = 0; i < M / 4; ++i) mma<0>(result, a + 4 * i, right + B::step(0, i * MMA_DEPTH), add || i > 0);
+  mma_commit();
+}
+
+// An FP8 operand has four neighbouring columns in a register, but a result only two. So this leaves each 16 columns
+// in another order, and the rows of the other operand must follow it.
+template <int N> DEVICE void pack_all(u32 (&fours)[N], const float (&values)[4 * N]) {
+  UNROLL for (int i = 0; i < N; ++i) {
+    int first = i / 2 * 8 + i % 2 * 2;
+    fours[i] = pack_fp8(values[first], values[first + 1], values[first + 4], values[first + 5]);
+  }
+  pin(fours);
 }
 
 template <int N> DEVICE void pack_all(u32 (&pairs)[N], const float (&values)[2 * N]) {

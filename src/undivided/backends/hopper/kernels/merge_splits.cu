@@ -44,7 +44,8 @@ DEVICE Running read(const Element* partial) {
 }
 
 DEVICE void write(const Arguments& arguments, const Running& total, Place at) {
-  RowResult result = row_result(total.top, total.sum, false, arguments.call.scoring, at.head);
+  const Scoring& scoring = arguments.call.scoring;
+  RowResult result = row_result(total.top, total.sum, false, scoring, scoring.units, at.head);
   if (arguments.lse && lane_index() == 0) arguments.lse[arguments.call.batch.query_index(at)] = result.lse;
   UNROLL for (int i = 0; i < VECTORS; ++i) {
     int column = 128 * i + 4 * lane_index();
@@ -71,13 +72,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
     Running total;
     _Pragma("unroll 4") for (int chunk = warp; chunk < chunks; chunk += WARPS) {
       int slot = first_slot + chunk * (call.batch.heads / PACK) + head / PACK;
-      total.add(read(call.splits.partials.at({query, head % PACK, slot})), call.scoring.exponent);
+      total.add(read(call.splits.partials.at({query, head % PACK, slot})), call.scoring.units.exponent);
     }
     of_threads[threadIdx.x] = total;
     __syncthreads();
     if (warp == 0) {
       UNROLL for (int other = 1; other < WARPS; ++other)
-        total.add(of_threads[other * WARP + lane_index()], call.scoring.exponent);
+        total.add(of_threads[other * WARP + lane_index()], call.scoring.units.exponent);
       write(arguments, total, {queries.first + query, head, PACKED ? 0 : index});
     }
     __syncthreads();

@@ -10,7 +10,7 @@ struct Pages {
   // By a warp, with a piece for each lane. `at` has the block's first key and its sequence, and only the keys from
   // `first` to `end` of the block are wanted. The tensor's batch axis is its pages, so TMA turns a page that does not
   // exist into zeros, whether it is a bad entry of the table or stands for a piece that is not wanted.
-  template <int ROWS, int COLUMNS>
+  template <bool ONCE, int ROWS, int COLUMNS>
   DEVICE void load(Matrix<ROWS, COLUMNS>& matrix, const TensorMap& map, Place at, int first, int end,
                    Barrier& landed) const {
     if (elected()) landed.arrive_expecting(sizeof(matrix));
@@ -19,7 +19,7 @@ struct Pages {
       u32 key = at.row + row;
       int page = first < row + PIECE && row < end ? __ldca(table + i64(at.batch) * per_sequence + key / size) : -1;
       UNROLL for (int i = 0; i < matrix.PANELS; ++i)
-        load_box(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, {int(key % size), at.head, page}, landed);
+        load_box<ONCE>(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, {int(key % size), at.head, page}, landed);
     }
     __syncwarp();
   }

@@ -53,8 +53,10 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
   }
 
  private:
-  // Blocks start at the first visible column, unless they must line up with a mask's cells, a bias's 16 bytes or pages.
-  static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : MASKED || BIAS_BITS ? WIDTH : PIECE ? PIECE : 1;
+  // Blocks start at the first visible column, unless they must line up with a mask's cells, a bias's 16 bytes,
+  // transposed values or pages.
+  static constexpr bool WHOLE_BLOCKS = MASKED || BIAS_BITS || FP8_MMA;
+  static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : WHOLE_BLOCKS ? WIDTH : PIECE ? PIECE : 1;
 
   const Call& call;
   Board& board;
@@ -109,12 +111,19 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
-    if (FP8_CACHE) {
+    if (FP8_CACHE || FP8_MMA) {
       auto factor = [&](const PerHead<const float>& factors) {
         return factors.data ? *factors.of(real_index, kv_head) : 1;
       };
       tile.descale_scores = factor(call.descale_q) * factor(call.descale_k);
       tile.descale_values = factor(call.descale_v);
+    }
+    if (FP8_MMA) {
+      // Here an instruction for each score is too dear, so the softmax takes the factor if it can.
+      float gain = call.scoring.gain * tile.descale_scores;
+      bool is_ordinary = 1e-20f < gain && gain < 1e20f;
+      tile.unit = is_ordinary ? gain : 1;
+      tile.descale_scores = is_ordinary ? 1 : gain;
     }
     if (SPLIT) tile.slot = part.slot;
     if (empty) make_empty(tile);

@@ -87,6 +87,13 @@ DEVICE float2 unpack(u32 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+DEVICE u32 pack_fp8(float a, float b, float c, float d) {
+  u32 four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }" : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 // Eight e4m3 numbers as elements. The hardware converts them only to fp16.
 DEVICE uint4 widen_fp8(u32 low, u32 high) {
   u32 pairs[4];
@@ -224,11 +231,20 @@ struct Place {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// With ONCE, nobody will read the box again, and L2 lets go of it first.
+template <bool ONCE = false>
 DEVICE void load_box(u32 target, const TensorMap& map, int column, Place at, Barrier& landed) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-               ::"r"(target), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(landed.address())
-               : "memory");
+  if constexpr (ONCE)
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+                 "  cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 "  [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }"
+                 ::"r"(target), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(landed.address())
+                 : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(target), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(landed.address())
+                 : "memory");
 }
 DEVICE void prefetch_box(const TensorMap& map, int column, Place at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"

@@ -14,7 +14,12 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     count = tile_count;
     shared.board.tiles.await(count);
     full = {uniform(tile().full.first), uniform(tile().full.count)};
+    if (FP8_MMA) prescales = uniform(tile().descale_scores != 1);
     return uniform(tile().blocks);
+  }
+
+  DEVICE Units units(const Tile& tile) const {
+    return FP8_MMA ? Units{tile.unit, tile.unit * LOG2_E} : call.scoring.units;
   }
 
   // Fetches what a block needs from global memory, best while its products run. Returns its index.
@@ -22,7 +27,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     block = list.peek(shared.board, tile(), left);
     if (MASKED || ALIBI || DROPOUT) head = BY_KEYS ? tile().columns.head + head_in_tile : tile().rows.head;
     UNROLL for (int half = 0; ALIBI && half < 2; ++half)
-      slopes[half] = __ldca(call.scoring.slopes + tile().slope_index + head + own_head(half)) / call.scoring.unit;
+      slopes[half] = __ldca(call.scoring.slopes + tile().slope_index + head + own_head(half)) / call.scoring.units.unit;
     if constexpr (MASKED) {
       Place rows = {first_row(), head, tile().mask_batch};
       if (block.partial) mask_bits.read(call.mask, rows, first_column(), call.batch.seq_q, call.batch.seq_k);
@@ -51,7 +56,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
       __syncwarp();
       shared.bias_pipe[group].release(bias_ring);
       bias_ring.advance();
-    } else if (PRESCALE) {
+    } else if (prescales) {
+      if (FP8_MMA) gain = tile().descale_scores;
       UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = __fmul_rn(scores[i], gain);
     }
     if (ALIBI) subtract_distances(scores);
@@ -73,6 +79,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   BiasRing bias_ring;
   u32 count;  // of the tile
   FullBlocks full;
+  bool prescales = PRESCALE;
   Block block;
   int head;
   float slopes[2];

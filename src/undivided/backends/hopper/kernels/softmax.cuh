@@ -7,7 +7,9 @@
 #include "call.cuh"
 #include "matrix.cuh"
 
-constexpr float SLACK = 8;
+// FP8 weights are lifted so that they use all of its range, which ends at 448.
+constexpr float SLACK = FP8_MMA ? 1.75f : 8;
+constexpr float LIFT = FP8_MMA ? 7 : 0;
 
 // Usually base is 0 and one FMA does everything. Beyond HUGE, the rounding of top * scale would show in the weights,
 // so the top is subtracted first.
@@ -18,7 +20,7 @@ struct Reference {
   DEVICE Reference(float top, float scale) {
     bool small = fabsf(top * scale) <= HUGE;
     base = small || top == -INFINITY ? 0 : top;
-    offset = small ? __fmul_rn(top, scale) : 0;
+    offset = (small ? __fmul_rn(top, scale) : 0) - LIFT;
   }
 
   // Turns weights relative to this into weights relative to a higher one. The exponent is positive only for a row that
@@ -58,16 +60,16 @@ struct RowResult {
 };
 
 // From a row's top and the sum of all its weights.
-DEVICE RowResult row_result(float top, float total, bool is_padding, const Scoring& scoring, int head) {
-  Reference reference(top, scoring.exponent);
+DEVICE RowResult row_result(float top, float total, bool is_padding, const Scoring& scoring, Units units, int head) {
+  Reference reference(top, units.exponent);
   bool blind = (total == 0) | is_padding;
   float shift = reference.offset + __log2f(total);
-  float lse = blind ? -INFINITY : fmaf(reference.base, scoring.unit, shift * LN_2);
+  float lse = blind ? -INFINITY : fmaf(reference.base, units.unit, shift * LN_2);
   float factor = __fdividef(DROPOUT ? scoring.keep_factor : 1, total);
   if (SINKS) {
     // The sink's weight over that of all keys, and how much it makes the sum grow, both in log2.
     float sink = __ldca(scoring.sinks + head);
-    float lead = fmaf(fmaf(-reference.base, scoring.unit, sink), LOG2_E, -shift);
+    float lead = fmaf(fmaf(-reference.base, units.unit, sink), LOG2_E, -shift);
     float beyond_larger = __log2f(1 + exp2_approx(-fabsf(lead)));
     float growth = fmaxf(lead, 0) + beyond_larger;
     lse = blind ? sink : fmaf(beyond_larger, LN_2, lead > 0 ? sink : lse);

@@ -12,7 +12,7 @@ struct Splits {
   int2* records;  // for each sequence with queries: its first slot, and its number of chunks
   int least_blocks;  // in a chunk
   int most_chunks;   // of a sequence, if its chunks must not depend on the other sequences; otherwise 0
-  i64 jobs_per_cta;  // to aim at, otherwise
+  int jobs_per_cta;  // to aim at where lengths are uneven
 };
 
 // Split sequences come first, so that a chunk's ticket is its slot; the short ones then fill the gaps. A sequence's
@@ -21,15 +21,7 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
  public:
   DEVICE SplitTickets(const Batch& batch, const Schedule& schedule, const Splits& splits, int heads)
       : batch(batch), counter{schedule}, splits(splits), heads(heads), chunk_blocks(splits.least_blocks) {
-    if (splits.most_chunks) return;
-    float blocks = 0;
-    ROLLED for (int index = lane_index(); index < batch.sequences; index += WARP) {
-      Extent extent(batch, index);
-      blocks += float(extent.tiles) * extent.blocks;
-    }
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2)
-      blocks += __shfl_xor_sync(ALL_LANES, blocks, distance);
-    chunk_blocks = max(chunk_blocks, __float2int_ru(blocks * heads / (int(splits.jobs_per_cta) * gridDim.x)));
+    if (!splits.most_chunks) chunk_blocks = max(chunk_blocks, balanced_chunk());
   }
 
   DEVICE Job next(bool is_first) {
@@ -81,6 +73,26 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
   const int heads;
   int chunk_blocks;
   Search search;
+
+  // In blocks. If the tiles are about equally long and can be cut so that nearly every CTA gets one chunk, that is
+  // best. Otherwise it takes several smaller jobs for each CTA to even them out.
+  DEVICE int balanced_chunk() const {
+    float total = 0;
+    u32 tiles = 0, longest = 0;
+    ROLLED for (int index = lane_index(); index < batch.sequences; index += WARP) {
+      Extent extent(batch, index);
+      total += float(extent.tiles) * extent.blocks;
+      tiles += extent.blocks ? extent.tiles : 0;
+      longest = max(longest, extent.blocks);
+    }
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+    total *= heads;
+    tiles = max(__reduce_add_sync(ALL_LANES, tiles) * heads, 1u);
+    longest = __reduce_max_sync(ALL_LANES, longest);
+    u32 chunks = gridDim.x / tiles;
+    bool fills_one_wave = chunks > 0 && total >= 0.85f * ceil_div(longest, max(chunks, 1u)) * gridDim.x;
+    return fills_one_wave ? ceil_div(longest, chunks) : __float2int_ru(total / (splits.jobs_per_cta * gridDim.x));
+  }
 
   DEVICE int chunks_of(const Extent& extent) const {
     int chunks = extent.has_few_queries ? max(ceil_div<u32>(extent.blocks, chunk_blocks), 1u) : 1;

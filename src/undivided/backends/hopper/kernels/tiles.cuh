@@ -21,6 +21,7 @@ struct Tile {
   int mask_batch;
   u32 sequence_hash;
   float descale_scores, descale_values;
+  float unit;           // with FP8_MMA, in place of the call's
   int slot;             // for the result of a chunk of the keys, or -1
   int ends_patch;       // of the bias's gradient
 };
