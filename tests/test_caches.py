@@ -11,7 +11,8 @@ import undivided as ud
 from cache_cases import CACHE_CASES, EVERYTHING, FILLED, LATENT, LENGTHS, MIXED, cached
 from caches import Stored
 from calls import Call, integers, offsets
-from cases import BF16, FP8, FP32
+from cases import BF16, FP8, FP32, Case
+from checking import Prepared
 from oracle import Oracle, assert_identical
 from targets import LSE, Target, on
 from undivided import appending, value_checks
@@ -315,3 +316,34 @@ def test_fp8_q_is_as_accurate_as_flash_attention_3(dim, seq, scale, target):
     theirs = peer.flash_attn_func(q, k, v, softmax_scale=scale, causal=True, return_attn_probs=True)
     for mine, other, right in zip(ours, theirs, exact, strict=True):
         assert (mine - right).norm() <= 1.1 * (other - right).norm()
+
+
+@on([HOPPER])
+@pytest.mark.parametrize("dim", [320, 384, 448])
+def test_wide_values_that_are_the_keys(dim, target):
+    generator = torch.Generator().manual_seed(0)
+    q, k = (torch.randn(1, seq, 1, dim, generator=generator).to(target.device, BF16) for seq in (100, 400))
+    call = Call(q, k, k, {})
+    Oracle(call).check(target.run(call, LSE))
+
+
+@on([HOPPER])
+@pytest.mark.parametrize("paged", [False, True])
+def test_deterministic_packed_batch_needs_little_memory(paged, target):
+    q = torch.zeros(256 * 64, 32, 128, dtype=BF16, device=target.device)
+    k, options = q, {}
+    if paged:
+        table = torch.zeros(256, 512, dtype=torch.int32, device=target.device)
+        k, options = q[None, :64], {"block_table": table, "kv_lengths": integers([64] * 256, target.device)}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ud.attention_varlen(q, k, k, offsets([64] * 256, target.device), deterministic=True, backend="hopper", **options)
+    assert torch.cuda.max_memory_allocated() - before < 4 * q.nbytes
+
+
+@on([HOPPER])
+def test_deterministic_padded_queries_with_long_keys(target):
+    """A sequence with few queries is split, inside a tile that is mostly padding."""
+    lengths = {"q_lengths": (1, 4, 5, 90), "kv_lengths": (3000, 2500, 3000, 1100)}
+    case = Case(batch=4, seq_q=90, seq_k=3000, heads=8, kv_heads=2, dim=128, deterministic=True, **lengths)
+    Prepared(case, target.device).check(target, LSE)

@@ -10,7 +10,7 @@ from undivided.backends import dropout
 from undivided.backends.hopper import biases, mask_plans, tiling
 from undivided.backends.hopper.arguments import address, tensor_map
 from undivided.backends.hopper.broadcasting import per_head
-from undivided.backends.hopper.configs import GROUP_ROWS
+from undivided.backends.hopper.configs import GROUP_ROWS, round_up
 from undivided.problem import FP8, Options, Problem
 
 _L2_BUDGET = 24 << 20  # of 50 MB, in two halves that each keep a copy of what their SMs read
@@ -47,7 +47,7 @@ class Call:
             sinks=self.sinks is not None,
             fp8_cache=k.dtype is FP8,
             fp8_q=q.dtype is FP8,
-            v_in_k=256 < v.shape[3] <= k.shape[3] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride(),
+            v_in_k=_is_wide_view(v, k),
         )
         self.sequences = problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1
         gpu = devices.describe(problem.q.device)
@@ -109,6 +109,12 @@ class Call:
             heads,
             heads // problem.k.shape[2],
         )
+
+
+def _is_wide_view(v: Tensor, k: Tensor) -> bool:
+    """Whether two warpgroups can each read half of V, in whole panels of 64 columns, from K's block."""
+    fits = 256 < v.shape[3] <= k.shape[3] and round_up(v.shape[3], 128) <= round_up(k.shape[3], 64)
+    return fits and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
 
 
 def _floats(tensor: Tensor | None) -> Tensor | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from undivided.backends.hopper.arguments import rows
+from undivided.backends.hopper.broadcasting import steps
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import Forward, Fp8Values
 from undivided.backends.hopper.launch import launch
@@ -17,7 +18,8 @@ def transposed_values(call: Call, keys: int, packed_call: bytes) -> Tensor:
     batch, seq_k, heads, dim = v.shape
     blocks = -(-seq_k // keys)
     target = v.new_empty((batch, heads, blocks * dim, keys))
-    fields = rows(v.view(torch.int16)), struct.pack("P16x", target.data_ptr()), packed_call, bytes(16)
+    elements = v.as_strided(v.shape, steps(v)).view(torch.int16)
+    fields = rows(elements), struct.pack("P16x", target.data_ptr()), packed_call, bytes(16)
     launch(Fp8Values(dim=0, dim_v=dim, keys=keys), v.get_device(), batch * heads * blocks, *fields)
     return target.transpose(1, 2)
 

@@ -107,7 +107,8 @@ def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, An
         return {}
     pack = max(heads for heads in range(1, GROUP_ROWS + 1) if sizes.group % heads == 0)
     if options.deterministic:
-        return {"pack": pack, "split": True}
+        # Packed keys give no bound on a sequence's length, and so none on the memory for its chunks.
+        return {"pack": pack, "split": sizes.page > 0 or not kind.packed}
     split = sizes.seq_k > 2 * LEAST_CHUNK_KEYS and sizes.sequences <= _MOST_SPLIT_SEQUENCES
     return {"pack": pack, "split": split, "block_q": GROUP_ROWS if sizes.seq_q <= GROUP_ROWS // pack else 128}
 

@@ -161,7 +161,7 @@ class Consumer {
     }
     zero_rows_if(output, {results[0].blind, results[1].blind});
     if (SPLIT && uniform(tile.slot) >= 0) {
-      OwnRows slot = own_rows({first, 0, tile.slot}, tile.rows_to_write - first);
+      OwnRows slot = own_rows({first, 0, tile.slot}, arguments.call.splits.most_queries - first);
       return write_partial(slot, totals, sums, results, descale);
     }
     if (arguments.lse) write_statistics(rows, results);

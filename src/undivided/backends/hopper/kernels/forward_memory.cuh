@@ -7,6 +7,7 @@ constexpr int GROUPS = ROW_GROUPS * HALVES;  // of consumers
 constexpr int OUT_DIM = DIM_V / HALVES;      // columns of one warpgroup's output
 constexpr int TILE_SPAN = ROW_GROUPS * GROUP_SPAN;
 constexpr int DEPTH = FP8_MMA ? DIM / 2 : DIM;  // of Q and K; two FP8 numbers take the place of an element
+static_assert(!V_IN_K || DIM_V <= ceil_div(DIM, LINE) * LINE);
 static_assert(HALVES == 1 || ROW_GROUPS == 1);
 static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
 

@@ -70,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
 
   for (int query = 0; query < min(queries.count, TILE_SPAN); ++query) {
     Running total;
-    _Pragma("unroll 4") for (int chunk = warp; chunk < chunks; chunk += WARPS) {
+    int written = query < call.splits.most_queries ? chunks : 0;  // the rest is padding
+    _Pragma("unroll 4") for (int chunk = warp; chunk < written; chunk += WARPS) {
       int slot = first_slot + chunk * (call.batch.heads / PACK) + head / PACK;
       total.add(read(call.splits.partials.at({query, head % PACK, slot})), call.scoring.units.exponent);
     }

@@ -13,6 +13,7 @@ struct Splits {
   int least_blocks;  // in a chunk
   int most_chunks;   // of a sequence, if its chunks must not depend on the other sequences; otherwise 0
   int jobs_per_cta;  // to aim at where lengths are uneven
+  int most_queries;  // of a sequence that is split, and so of a slot
 };
 
 // Split sequences come first, so that a chunk's ticket is its slot; the short ones then fill the gaps. A sequence's
@@ -55,7 +56,7 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
   struct Extent {
     int tiles, first;
     u32 blocks;
-    bool has_few_queries;
+    int queries;
 
     DEVICE Extent(const Batch& batch, int index) {
       Sequence sequence(batch, index);
@@ -63,7 +64,7 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
       tiles = ceil_div(sequence.queries.count, ROWS);
       first = u32(max(sequence.k_start, sequence.lower)) / GRAIN * GRAIN;
       blocks = ceil_div(max(end - first, 0), WIDTH);
-      has_few_queries = 0 < sequence.q_length && sequence.q_length <= ROWS;
+      queries = sequence.q_length;
     }
   };
 
@@ -95,7 +96,8 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
   }
 
   DEVICE int chunks_of(const Extent& extent) const {
-    int chunks = extent.has_few_queries ? max(ceil_div<u32>(extent.blocks, chunk_blocks), 1u) : 1;
+    bool has_few_queries = 0 < extent.queries && extent.queries <= splits.most_queries;
+    int chunks = has_few_queries ? max(ceil_div<u32>(extent.blocks, chunk_blocks), 1u) : 1;
     return splits.most_chunks ? min(chunks, splits.most_chunks) : chunks;
   }
 };
