@@ -183,8 +183,9 @@ def _fitting(kind: Kind, options: Options, widths: list[int], **flags: Any) -> I
     constants = _constants(kind._replace(sinks=False), options)  # sinks are in the saved statistics
     del constants["v_in_k"]
     # Of a consumer's 240 registers at most, each option needs some for itself.
-    busy = sum(bool(constants[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
-    registers = 184 if busy or (flags.get("dbias_bits") and options.dropout) else 208
+    many = sum(bool(constants[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
+    spills = (constants["prescale"] and not kind.bias_bits) or (flags.get("dbias_bits") and options.dropout)
+    registers = 184 if many or spills else 208
     buffering = [(2, 2), (2, 1)] if flags.get("fused") else [(3, 1), (2, 1)]
     for width in widths:
         for stages, x_buffers in buffering:

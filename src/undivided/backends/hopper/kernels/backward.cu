@@ -69,8 +69,9 @@ class Consumer {
   u32 steps = 0;
   Ring<STAGES> ring;
   RowStatistics row_statistics;
-  float dx[DIM / 2];
-  float dv[DIM_V / 2];
+  // These two zeros are never read, but NVRTC 12.8 serialises all products without them.
+  float dx[DIM / 2] = {};
+  float dv[DIM_V / 2] = {};
   float dbias[BLOCK / 2] = {};
 
   DEVICE const Tile& tile() const { return shared.board.tiles[count]; }

@@ -81,7 +81,7 @@ class Consumer {
   Softmax softmax;
   float scores[BLOCK_K / 2];
   u32 weights[BLOCK_K / (FP8_MMA ? 8 : 4)];
-  float output[OUT_DIM / 2];
+  float output[OUT_DIM / 2] = {};  // never read, but NVRTC 12.8 serialises all products without it
 
   DEVICE bool open_tile() {
     blocks = scorer.open(count);
