@@ -175,7 +175,7 @@ def _fp8_q():
         yield f"d{dim}", replace(dense, dim=dim, causal=True)
     yield "sinks", replace(dense, sinks=True)
     # Around the number of blocks after which the Hopper kernel moves its sums to full precision.
-    carried = replace(dense, batch=6, kv_lengths=(4224, 4225, 6337, 8400, 14000, 90), seq_k=14000, seq_q=400, heads=8)
+    carried = replace(dense, batch=6, kv_lengths=(4224, 4225, 7392, 7393, 15000, 90), seq_k=15000, seq_q=400, heads=8)
     for dim, scores in ((128, "spikes"), (256, "random")):
         yield f"carried-d{dim}", replace(carried, dim=dim, scores=scores, gpu_only=True)
     yield "packed", cached(fp8="qkv", **MIXED)

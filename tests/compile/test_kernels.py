@@ -66,7 +66,7 @@ def all_kernels():
         yield from serving_kernels_of(dim, dim, **features)
     for dim, dim_v in ((48, 48), (128, 128), (192, 128), (256, 256)):
         yield from serving_kernels_of(dim, dim_v, queries=8192, fp8_cache=True, fp8_q=True, sinks=dim == 48)
-        yield configs.Fp8Values(dim=0, dim_v=dim_v, keys=192 if dim_v <= 128 else 128)
+        yield configs.Fp8Values(dim=0, dim_v=dim_v, keys=224 if dim_v <= 128 else 128)
     for shares, page in ((True, 64), (False, 0)):
         yield from serving_kernels_of(576, 512, group=16, page=page, v_in_k=shares)
     for flag in (False, True):

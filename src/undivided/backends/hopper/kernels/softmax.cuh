@@ -7,9 +7,10 @@
 #include "call.cuh"
 #include "matrix.cuh"
 
-// FP8 weights are lifted so that they use all of its range, which ends at 448.
-constexpr float SLACK = FP8_MMA ? 1.75f : 8;
-constexpr float LIFT = FP8_MMA ? 7 : 0;
+// FP8 has so few bits that a row's largest weight must be a power of two: on peaked scores, a slack of 1.75 already
+// gives 1.4 times the error. Its weights are lifted to the top of its range, which ends at 448.
+constexpr float SLACK = FP8_MMA ? 0 : 8;
+constexpr float LIFT = FP8_MMA ? 8 : 0;
 
 // Usually base is 0 and one FMA does everything. Beyond HUGE, the rounding of top * scale would show in the weights,
 // so the top is subtracted first.
@@ -89,16 +90,23 @@ class Softmax {
 
   // Turns a tile's first block of scores into weights. `scale` is positive and includes log2(e).
   template <int N> DEVICE void begin(float (&scores)[N], float scale) {
-    UNROLL for (int half = 0; half < 2; ++half) set_top(half, row_max(scores, half), scale);
+    UNROLL for (int half = 0; half < 2; ++half) set_top(half, quad_max(own_max(scores, half)), scale);
     subtract_base(scores, scale);
     exponentiate<true>(scores, scale);
   }
 
   // Likewise for each later block.
   template <int N> DEVICE bool weigh(float (&scores)[N], float scale) {
-    bool moved = __any_sync(ALL_LANES, may_exceed(scores, 0) | may_exceed(scores, 1));
+    int most[2] = {most_bits(scores, 0), most_bits(scores, 1)};
+    bool moved = __any_sync(ALL_LANES, (most[0] >= limit[0]) | (most[1] >= limit[1]));
     if (moved) {
-      UNROLL for (int half = 0; half < 2; ++half) raise_top(half, row_max(scores, half), scale);
+      // Without slack this is common, and worth sparing a second look at the scores.
+      bool has_peaks = SLACK == 0 && __all_sync(ALL_LANES, (limit[0] != ALWAYS) & (limit[1] != ALWAYS));
+      float peaks[2] = {__int_as_float(most[0]), __int_as_float(most[1])};
+      if (!has_peaks) {
+        UNROLL for (int half = 0; half < 2; ++half) peaks[half] = own_max(scores, half);
+      }
+      UNROLL for (int half = 0; half < 2; ++half) raise_top(half, quad_max(peaks[half]), scale);
       subtract_base(scores, scale);
     }
     exponentiate<false>(scores, scale);
@@ -111,13 +119,13 @@ class Softmax {
   int limit[2];  // the bits of a positive score below which the top stays and the base is 0, or ALWAYS
 
   // Against a positive limit, floats compare like integers, and Hopper has a three-way maximum only for those.
-  template <int N> DEVICE bool may_exceed(const float (&scores)[N], int half) const {
+  template <int N> static DEVICE int most_bits(const float (&scores)[N], int half) {
     auto bits = [](float x) { return __float_as_int(x); };
-    return fold_row(scores, half, bits, [](int a, int b) { return max(a, b); }) >= limit[half];
+    return fold_row(scores, half, bits, [](int a, int b) { return max(a, b); });
   }
 
-  template <int N> static DEVICE float row_max(const float (&scores)[N], int half) {
-    return quad_max(fold_row(scores, half, [](float x) { return x; }, [](float a, float b) { return fmaxf(a, b); }));
+  template <int N> static DEVICE float own_max(const float (&scores)[N], int half) {
+    return fold_row(scores, half, [](float x) { return x; }, [](float a, float b) { return fmaxf(a, b); });
   }
 
   DEVICE void set_top(int half, float top, float scale) {
