@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from undivided.backends.hopper import appends, configs, tiling
+from undivided.backends.hopper import appends, backward_tiles, configs, forward_tiles, kinds
 from undivided.backends.hopper.source import source
 from undivided.problem import Options
 
@@ -38,21 +38,21 @@ SERVING = [
 
 def kind_of(dim, dim_v, **features):
     options = Options(**{"scale": 0.1} | {name: features.pop(name) for name in Options._fields if name in features})
-    return tiling.Kind(**{"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v} | features), options
+    return kinds.Kind(**{"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v} | features), options
 
 
 def serving_kernels_of(dim, dim_v, queries=1, group=4, page=0, **features):
-    config = tiling.forward(*kind_of(dim, dim_v, **features), tiling.Sizes(queries, 8192, 8, group, page))
-    return [config, tiling.merge_splits(config)] if config.split else [config]
+    config = forward_tiles.choose(*kind_of(dim, dim_v, **features), forward_tiles.Sizes(queries, 8192, 8, group, page))
+    return [config, forward_tiles.merge_splits(config)] if config.split else [config]
 
 
 def kernels_of(dim, dim_v, **features):
     kind, options = kind_of(dim, dim_v, **features)
-    yield from (tiling.forward(kind, options, tiling.Sizes(length, length)) for length in (256, 8192))
-    yield from tiling.backward(kind, options)
-    yield from (tiling.query_rows(kind, finish) for finish in (False, True))
+    yield from (forward_tiles.choose(kind, options, forward_tiles.Sizes(length, length)) for length in (256, 8192))
+    yield from backward_tiles.passes(kind, options)
+    yield from (backward_tiles.query_rows(kind, finish) for finish in (False, True))
     if kind.bias_bits:
-        yield tiling.bias_gradient(kind, options, kind.bias_bits)
+        yield backward_tiles.bias_gradient(kind, options, kind.bias_bits)
 
 
 def all_kernels():

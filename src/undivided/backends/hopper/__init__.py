@@ -1,4 +1,4 @@
-"""Our sm_90a kernels: `tiling` chooses them, `source` writes them out, and `outputs` and `gradients` launch them."""
+"""Our sm_90a kernels: `*_tiles` choose them, `source` writes them out, and `outputs` and `gradients` launch them."""
 
 from collections.abc import Iterator
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from undivided import devices, jit
 from undivided.backends.hopper.arguments import address
 from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.kinds import DTYPE_NAMES
 from undivided.backends.hopper.launch import launch
 from undivided.problem import FP8, Append
 
 _CHANNELS = 8  # that a thread moves at once
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _SIDE = struct.Struct("P3qP3qP2iq")
 _REST = struct.Struct("3P4q3i")
 
@@ -30,7 +30,7 @@ class AppendConfig(Config):
 def applies(job: Append) -> bool:
     """For a job on a CUDA device that has something to write."""
     gpu = devices.describe(job.k.device)
-    if gpu is None or gpu.rocm or gpu.capability != (9, 0) or job.k.dtype not in _DTYPES or jit.obstacle():
+    if gpu is None or gpu.rocm or gpu.capability != (9, 0) or job.k.dtype not in DTYPE_NAMES or jit.obstacle():
         return False
     return all(_is_aligned(x) for x in job[:4])
 
@@ -51,7 +51,7 @@ def append(job: Append) -> Tensor:
 
 @functools.cache
 def _config(dtype: torch.dtype, quantize: bool) -> AppendConfig:
-    return AppendConfig(dtype=_DTYPES[dtype], quantize=quantize)
+    return AppendConfig(dtype=DTYPE_NAMES[dtype], quantize=quantize)
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -6,7 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper import tiling
+from undivided.backends.hopper import backward_tiles
 from undivided.backends.hopper.arguments import rows
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import round_up
@@ -25,7 +25,7 @@ class BiasGradient:
         parts = max(n for n in range(1, max(2 * call.sms // about, 1) + 1) if batch // entries % n == 0)
         # What is still to be summed is kept in fp32.
         is_final = bias.dtype == problem.q.dtype and parts == 1 and own_q > 1 and own_k > 1
-        self.config = config = tiling.bias_gradient(call.kind, problem.options, 16 if is_final else 32)
+        self.config = config = backward_tiles.bias_gradient(call.kind, problem.options, 16 if is_final else 32)
         height = seq_q if own_q > 1 else min(seq_q, config.tile_rows)
         width = round_up(own_k, 8) if own_k > 1 else config.block
         shape = entries, parts, own_heads, height, width

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from undivided import devices
 from undivided.backends import dropout
-from undivided.backends.hopper import biases, mask_plans, tiling
+from undivided.backends.hopper import biases, kinds, mask_plans
 from undivided.backends.hopper.arguments import address, tensor_map
 from undivided.backends.hopper.broadcasting import per_head
 from undivided.backends.hopper.configs import GROUP_ROWS, round_up
@@ -36,7 +36,7 @@ class Call:
         self.slopes = _floats(problem.alibi_slopes)
         self.sinks = _floats(problem.sinks)
         q, k, v = problem[:3]
-        self.kind = tiling.Kind(
+        self.kind = kinds.Kind(
             dtype=problem.out_dtype,
             dim=q.shape[3],
             dim_v=v.shape[3],
@@ -83,7 +83,7 @@ class Call:
                 splits,
                 self._batch(),
                 _SCORING.pack(address(slopes), address(self.sinks), address(problem.seed), slope_stride),
-                _scoring_numbers(options, tiling.prescales(self.kind, options)),
+                _scoring_numbers(options, kinds.prescales(self.kind, options)),
                 _SCHEDULE.pack(last_section_bytes // row_bytes, bias is not None and bias.shared_by_batch),
             )
         )

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper import tiling
+from undivided.backends.hopper import backward_tiles
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.bias_gradients import BiasGradient
 from undivided.backends.hopper.calls import Call
@@ -30,7 +30,7 @@ class _Backward:
         self.q, self.k, self.v, self.out, self.d_out = map(addressable, (*problem[:3], result.out, d_out))
         self.lse, self.stats = result.lse, result.stats.contiguous()
         self.d_lse = None if d_lse is None else d_lse.contiguous()
-        self.passes = tiling.backward(self.call.kind, problem.options)
+        self.passes = backward_tiles.passes(self.call.kind, problem.options)
         self.parts = self.parts_of_group()
         self.dq = _new_gradient(self.q, 1)
         self.dk, self.dv = _new_gradient(self.k, self.parts), _new_gradient(self.v, self.parts)
@@ -60,7 +60,7 @@ class _Backward:
 
     def run_query_rows(self, finish: bool) -> None:
         batch, seq_q, heads, _ = self.q.shape
-        config = tiling.query_rows(self.call.kind, finish)
+        config = backward_tiles.query_rows(self.call.kind, finish)
         pointers = map(address, (self.d_lse, self.delta, self.dq_sum))
         rest = struct.pack("3P2If", *pointers, seq_q, heads, self.problem.options.scale)
         blocks = batch * heads * -(-seq_q // config.rows)

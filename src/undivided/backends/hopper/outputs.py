@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper import fp8, tiling
+from undivided.backends.hopper import forward_tiles, fp8
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import GROUP_ROWS
@@ -87,7 +87,7 @@ def _prepare_and_run(problem: Problem, result: Result, key: Hashable | None) -> 
         _remembered[key] = work
 
 
-def _sizes(call: Call) -> tiling.Sizes:
+def _sizes(call: Call) -> forward_tiles.Sizes:
     problem = call.problem
     q, k = problem.q, problem.k
     page = 0 if problem.block_table is None else k.shape[1]
@@ -96,13 +96,13 @@ def _sizes(call: Call) -> tiling.Sizes:
         # If lengths are spread evenly from 0, the work lies in sequences of nearly twice the mean.
         seq_q = 2 * seq_q // max(call.sequences, 2)
         seq_k = seq_k if page else 2 * seq_k // max(call.sequences, 2)
-    return tiling.Sizes(seq_q, seq_k, call.sequences, q.shape[2] // k.shape[2], page)
+    return forward_tiles.Sizes(seq_q, seq_k, call.sequences, q.shape[2] // k.shape[2], page)
 
 
 def _work(call: Call, result: Result) -> tuple[_Work, object]:
     """The launches, and the tensors that must live until those have run."""
     (q, k, v, options), (out, lse, stats, _) = call.problem[:4], result
-    config, device = tiling.forward(call.kind, options, _sizes(call)), q.get_device()
+    config, device = forward_tiles.choose(call.kind, options, _sizes(call)), q.get_device()
     jobs = call.tiles(q, config.tile_span) // config.pack
     row_bytes = 2 * (config.dim + config.dim_v)
     if config.split:
@@ -130,5 +130,5 @@ def _work(call: Call, result: Result) -> tuple[_Work, object]:
         return _Work(launches, 0, 0), (q, v, carries)
     fields = rows(out), struct.pack("P16x", address(lse)), packed_call, bytes(16)
     if splits.most_jobs:
-        launches.append(prepare(tiling.merge_splits(config), device, call.sequences * q.shape[2], *fields))
+        launches.append(prepare(forward_tiles.merge_splits(config), device, call.sequences * q.shape[2], *fields))
     return _Work(launches, workspace.numel(), workspace.data_ptr()), (q, workspace)

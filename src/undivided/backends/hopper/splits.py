@@ -6,7 +6,7 @@ from torch import Tensor
 
 from undivided.backends.hopper.calls import Call
 from undivided.backends.hopper.configs import Forward, round_up
-from undivided.backends.hopper.tiling import LEAST_CHUNK_KEYS
+from undivided.backends.hopper.forward_tiles import LEAST_CHUNK_KEYS
 
 _JOBS_PER_CTA = 4
 # Under `deterministic`, a sequence's chunks follow from its own length.
