@@ -29,6 +29,9 @@ from undivided.backends import math
 from undivided.problem import Options, Problem
 
 ACCUMULATION = 16
+# For float64 inputs, plain PyTorch is the reference itself. Its error then reads as 0 and the floor has to stand in for
+# it: the rounding of a sum of hundreds of terms that mostly cancel. That still asks for 13 digits.
+FLOAT64_NOISE = 8
 RUN = 32
 
 
@@ -150,6 +153,8 @@ class Oracle:
             if name != "out":
                 size = size + self._sensitivities[name].abs()
             unit = torch.finfo(self.call.out_dtype).eps + ACCUMULATION * torch.finfo(self.wide).eps
+            if self.call.out_dtype == torch.float64:
+                unit *= FLOAT64_NOISE
             largest = _largest_in_run if in_runs and name not in ("dbias", "dsinks") else torch.amax
             plain_error = _distance(plain[name], exact[name]).nan_to_num(0, 0)  # an overflow excuses nothing
             # A run of tiny values may underflow, which is no fault at the scale of the whole tensor.

@@ -528,7 +528,7 @@ def test_a_million_tokens_of_intervals_stay_linear():
 def test_hopper_plans_have_the_documented_size(seq, size):
     from undivided.backends.hopper import mask_plans
 
-    mask = mask_plans.Mask(zeros(3, 2, seq, 1, 2, device="meta"), None)
+    mask = mask_plans.Forms(zeros(3, 2, seq, 1, 2, device="meta"), None)
     with mock.patch.object(mask_plans, "launch"):
         plans = mask_plans._plan(mask, seq, seq)
     assert sum(plan.cells.nbytes for plan in plans) == 3 * 2 * size

@@ -92,9 +92,10 @@ def _third_group_pays(kind: Kind, options: Options, seq_q: int, seq_k: int) -> b
 
 
 def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, Any]:
-    """The constants that make a few queries read their keys once, on all SMs. Empty if there are many queries.
+    """The constants that make a few queries read their keys once, on all SMs. Empty for the ordinary kernel.
 
-    Under `deterministic`, nothing may depend on the sizes that the rest of the batch sets.
+    A paged batch may mix few queries with many. Under `deterministic`, nothing may
+    depend on the sizes that the rest of the batch sets.
     """
     if options.needs_grad or options.dropout or kind.masked or kind.bias_bits:
         return {}

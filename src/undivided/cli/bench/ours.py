@@ -109,7 +109,7 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         return inputs, keywords | packing(case.lengths, inputs.q.device), "thd"
     mask, bias = inputs.mask, inputs.bias
     if mask is not None and bias is not None and case.groups > 1:
-        # A `Mask` has one batch axis, so the tensor goes in as it is.
+        # AlphaFold passes its key mask as a tensor, so planning it is timed.
         return inputs, keywords | {"mask": mask.unflatten(0, (case.groups, -1)), "bias": bias[:, None]}, "gbshd"
     axes = "bhsd" if case.layout == "bhsd" else "bshd"
     return inputs, keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes

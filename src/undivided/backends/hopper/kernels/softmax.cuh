@@ -2,7 +2,7 @@
 //
 // A weight is exp2((score - base) * scale - offset), relative to a score `top` of its row. The top only moves when a
 // score exceeds it by SLACK (in log2), so most blocks need neither their exact maximum nor a rescaling of the output.
-// Each row decides for itself: its result never depends on its neighbours.
+// FP8 has no slack. Each row decides for itself: its result never depends on its neighbours.
 #pragma once
 #include "call.cuh"
 #include "matrix.cuh"
