@@ -127,7 +127,7 @@ def qkv_sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool = False) -> None:
 
 def differentiable(problem: Problem) -> None:
     """For a call of which a derivative is wanted."""
-    if not problem.differentiable:
+    if not problem.differentiable():
         what = "FP8 tensors" if problem.block_table is None else "a paged cache"
         raise ValueError(
             f"attention over {what} has no gradient, but an input requires one; use torch.no_grad(), or detach it"

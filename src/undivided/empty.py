@@ -8,7 +8,7 @@ from undivided.problem import Gradients, Problem, Result
 
 def applies(problem: Problem) -> bool:
     offsets = problem.cu_seqlens_q
-    no_keys = problem.k.numel() == 0 or problem.seq_k == 0
+    no_keys = problem.k.numel() == 0 or problem.seq_k() == 0
     return problem.q.numel() == 0 or no_keys or (offsets is not None and offsets.shape[0] == 1)
 
 

@@ -29,7 +29,7 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
         return derivatives.plain(problem)
     if torch._C._are_functorch_transforms_active():
         # Under vmap, a tensor hides whether it requires a gradient.
-        call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled() and problem.differentiable)
+        call = ops.Call.of(problem, candidates, needs_grad=torch.is_grad_enabled() and problem.differentiable())
         if torch.compiler.is_dynamo_compiling():
             from undivided.opaque import attention
 
@@ -53,7 +53,7 @@ def run_cached(problem: Problem, job: Append | None, candidates: str) -> tuple[T
         # Whatever would make the attention fail must do so before anything is written.
         if value_checks.may_read(lengths):
             new = 0 if job is None else job.k.shape[1]
-            value_checks.cache_lengths(lengths, problem.seq_k, new)
+            value_checks.cache_lengths(lengths, problem.seq_k(), new)
             if new:
                 value_checks.attention(problem._replace(kv_lengths=lengths + new))
         if job is not None:

@@ -10,7 +10,7 @@ def reach(problem: Problem) -> tuple[Tensor, Tensor]:
     """For each sequence, the first <= j < stop that its queries' windows cover. Other pages are never followed."""
     assert problem.kv_lengths is not None
     options, seq_q = problem.options, problem.q.shape[1]
-    stop = problem.kv_lengths.long().clamp(0, problem.seq_k)
+    stop = problem.kv_lengths.long().clamp(0, problem.seq_k())
     first = torch.zeros_like(stop) if problem.kv_starts is None else problem.kv_starts.long().clamp(min=0)
     offsets = problem.cu_seqlens_q
     queries = torch.full_like(stop, seq_q) if offsets is None else offsets.long().clamp(0, seq_q).diff()

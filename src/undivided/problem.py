@@ -85,11 +85,10 @@ class Problem(NamedTuple):
     def packed(self) -> bool:
         return self.cu_seqlens_q is not None
 
-    @property
+    # These two are methods because torch 2.9 cannot trace a property of a named tuple.
     def differentiable(self) -> bool:
         return self.block_table is None and self.k.dtype is not FP8
 
-    @property
     def seq_k(self) -> int:
         """The number of logical key slots, which masks and biases index."""
         return self.k.shape[1] if self.block_table is None else self.block_table.shape[1] * self.k.shape[1]

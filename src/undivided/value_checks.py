@@ -24,11 +24,11 @@ def attention(problem: Problem) -> None:
         return
     options, table = problem.options, problem.block_table
     batch, seq_q = problem.q.shape[:2]
-    room = [problem.seq_k] * (batch if table is None else len(table))
+    room = [problem.seq_k()] * (batch if table is None else len(table))
     if problem.cu_seqlens_q is not None:
         _offsets("q", problem.cu_seqlens_q, seq_q, options.max_seqlen_q)
     if problem.cu_seqlens_k is not None:
-        room = _offsets("k", problem.cu_seqlens_k, problem.seq_k, options.max_seqlen_k)
+        room = _offsets("k", problem.cu_seqlens_k, problem.seq_k(), options.max_seqlen_k)
     _within("q_lengths", problem.q_lengths, 0, [seq_q] * len(room))
     _within("kv_lengths", problem.kv_lengths, 0, room)
     _within("kv_starts", problem.kv_starts, 0, room)

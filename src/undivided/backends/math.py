@@ -40,7 +40,7 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     options = problem.options
     q, k, v = problem[:3]
     if problem.block_table is not None:
-        k, v = (pages.gather(x, problem.block_table, torch.arange(problem.seq_k, device=q.device)) for x in (k, v))
+        k, v = (pages.gather(x, problem.block_table, torch.arange(problem.seq_k(), device=q.device)) for x in (k, v))
     factors = problem.descale_q, problem.descale_k, problem.descale_v
     q, k, v = (_real(x, factor, dtype).transpose(1, 2) for x, factor in zip((q, k, v), factors, strict=True))
     (batch, heads, seq_q, _), seq_k = q.shape, k.shape[2]
@@ -116,7 +116,7 @@ def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     rows_q, lengths_q = _rows(problem.cu_seqlens_q, problem.q_lengths, problem.q.shape[1])
     q, k, v, lengths_k = problem.q.to(dtype)[0, rows_q], problem.k, problem.v, problem.kv_lengths
     if problem.cu_seqlens_k is not None:
-        rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.seq_k)
+        rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.seq_k())
         k, v = k.to(dtype)[0, rows_k], v.to(dtype)[0, rows_k]
     out, lse = _padded(problem._replace(q=q, k=k, v=v, q_lengths=lengths_q, kv_lengths=lengths_k), dtype)
 

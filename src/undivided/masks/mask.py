@@ -149,7 +149,7 @@ class _Combined(Mask):
 def attach(mask: Mask, problem: Problem, batch: tuple[int, ...]) -> Problem:
     """The problem with the mask's tensors. `batch` has the caller's batch axes."""
     q = problem.q
-    seq_q, seq_k = q.shape[1], problem.seq_k
+    seq_q, seq_k = q.shape[1], problem.seq_k()
     mask._extent.check_call((*batch, q.shape[2]), seq_q, seq_k, q.device)
     site = Site(seq_q, seq_k, _offset(problem, batch) if mask._positional else 0, q.device)
     intervals, bits = mask._forms(site, None if len(batch) == 1 else batch)
@@ -168,7 +168,7 @@ def _offset(problem: Problem, batch: tuple[int, ...]) -> int | Tensor:
         return problem.options.q_offset
     offset: int | Tensor | None = problem.q_offsets
     if offset is None:
-        seq_q, seq_k = problem.q.shape[1], problem.seq_k
+        seq_q, seq_k = problem.q.shape[1], problem.seq_k()
         length_q = seq_q if problem.q_lengths is None else problem.q_lengths.clamp(0, seq_q)
         length_k = seq_k if problem.kv_lengths is None else problem.kv_lengths.clamp(0, seq_k)
         offset = length_k - length_q

@@ -56,7 +56,7 @@ def _locate(x: Tensor, size: int, offsets: Tensor | None, limits: Tensor | None)
 
 def key_count(problem: Problem) -> int:
     table = problem.block_table
-    return problem.seq_k * (len(table) if table is not None and problem.packed else 1)
+    return problem.seq_k() * (len(table) if table is not None and problem.packed else 1)
 
 
 def _look_up(values: Tensor, sequence: Tensor) -> Tensor:
@@ -67,9 +67,9 @@ def _look_up(values: Tensor, sequence: Tensor) -> Tensor:
 def find_bounds(problem: Problem) -> Bounds:
     options = problem.options
     queries = _locate(problem.q, problem.q.shape[1], problem.cu_seqlens_q, problem.q_lengths)
-    keys = _locate(problem.q, problem.seq_k, problem.cu_seqlens_k, problem.kv_lengths)
+    keys = _locate(problem.q, problem.seq_k(), problem.cu_seqlens_k, problem.kv_lengths)
     if problem.block_table is not None and problem.packed:
-        keys = keys._replace(origins=torch.arange(len(keys.lengths), device=problem.q.device) * problem.seq_k)
+        keys = keys._replace(origins=torch.arange(len(keys.lengths), device=problem.q.device) * problem.seq_k())
     starts = keys.origins.new_zeros(1) if problem.kv_starts is None else problem.kv_starts.long().clamp(min=0)
     length_q, origin, first, stop = (
         _look_up(values, queries.sequence) for values in (queries.lengths, keys.origins, starts, keys.lengths)

@@ -37,7 +37,7 @@ def key_ranges(
 
     `hidden` is from `chunk_intervals`. Trying each tile in turn would take quadratic time for a long, sparse mask.
     """
-    live = torch.ones((problem.seq_k + _CHUNK - 1) // _CHUNK, dtype=torch.bool, device=problem.q.device)
+    live = torch.ones((problem.seq_k() + _CHUNK - 1) // _CHUNK, dtype=torch.bool, device=problem.q.device)
     if hidden is not None:
         starts, ends = _of(hidden, batch).unbind(-2)
         live = live & ((rows.start < starts) | (ends < rows.stop)).all(-2)

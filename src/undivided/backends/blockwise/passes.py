@@ -119,7 +119,7 @@ def _zero_gradients(problem: Problem) -> Gradients:
     d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (problem.k, problem.v))
     d_bias = d_sinks = None
     if bias is not None and bias.requires_grad:
-        broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.seq_k
+        broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.seq_k()
         d_bias = bias.new_zeros(bias.shape, dtype=wide if broadcast else bias.dtype)
     if sinks is not None and sinks.requires_grad:
         d_sinks = torch.zeros_like(sinks, dtype=wide)
@@ -187,7 +187,7 @@ def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:
     with without_autocast(problem.q.device):
         for band in tiling.bands(problem, shape, read=False):
             # An empty band gets a hidden key, so that the result depends on every input.
-            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.seq_k), read=False)
+            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.seq_k()), read=False)
             tile = next(whole, band._replace(keys=slice(0, 1)))
             batches.setdefault(band.batch.start, []).append(_differentiable_band(problem, bounds, tile))
         out = torch.cat([torch.cat([out for out, _ in parts], dim=2) for parts in batches.values()])

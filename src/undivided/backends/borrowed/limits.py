@@ -29,7 +29,7 @@ def diagonals(problem: Problem) -> tuple[int | None, int | None] | None:
     options = problem.options
     if options.left is None and options.right is None:
         return None, None
-    seq_q, seq_k = problem.q.shape[1], problem.seq_k
+    seq_q, seq_k = problem.q.shape[1], problem.seq_k()
     offset = options.q_offset
     if problem.packed or problem.q_offsets is not None:
         return None

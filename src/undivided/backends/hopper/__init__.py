@@ -35,7 +35,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield f"takes head sizes up to 576 and 512, not {dim} and {dim_v}"
     elif max(dim, dim_v) > 256 and (fp8 or per_score or problem.options.needs_grad):
         yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, FP8, a mask or a bias"
-    longest = max(seq_q, problem.seq_k)
+    longest = max(seq_q, problem.seq_k())
     packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
     if longest > _MOST_ROWS or heads * (batch * (longest // 64 + 1) + packed) > _MOST_TILES:
         yield "takes at most 2^29 rows and 2^30 tiles of 64 rows"

@@ -39,7 +39,7 @@ class BiasGradient:
         places = order.view([batch_shape[axis] for axis in axes]).permute([axes.index(n) for n in range(len(axes))])
         self._tables = places.flatten() // (batch // (entries * parts)), sequences
 
-        counts = batch, heads, -(-seq_q // config.tile_rows), -(-problem.seq_k // config.block)
+        counts = batch, heads, -(-seq_q // config.tile_rows), -(-problem.seq_k() // config.block)
         patches = entries * parts, own_heads, counts[2] if own_q > 1 else 1, counts[3] if own_k > 1 else 1
         members = [count // own for count, own in zip(counts, patches, strict=True)]
         self.patches = math.prod(patches)

@@ -105,7 +105,7 @@ class Call:
             options.q_offset is None,
             self.sequences,
             seq_q,
-            problem.seq_k,
+            problem.seq_k(),
             heads,
             heads // problem.k.shape[2],
         )

@@ -56,7 +56,7 @@ class PlannedMask(NamedTuple):
 
 
 def planned(problem: Problem) -> PlannedMask | None:
-    sizes = problem.q.shape[1], problem.seq_k
+    sizes = problem.q.shape[1], problem.seq_k()
     if problem.mask is not None:
         flags, table = flat_batch(collapse(problem.mask), problem.options.batch_shape)
         mask = Forms(None, _pack(flags), table)

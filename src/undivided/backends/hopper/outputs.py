@@ -91,7 +91,7 @@ def _sizes(call: Call) -> forward_tiles.Sizes:
     problem = call.problem
     q, k = problem.q, problem.k
     page = 0 if problem.block_table is None else k.shape[1]
-    seq_q, seq_k = q.shape[1], problem.seq_k
+    seq_q, seq_k = q.shape[1], problem.seq_k()
     if problem.packed:
         # If lengths are spread evenly from 0, the work lies in sequences of nearly twice the mean.
         seq_q = 2 * seq_q // max(call.sequences, 2)

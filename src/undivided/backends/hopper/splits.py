@@ -21,7 +21,7 @@ class Splits:
         _, seq_q, heads, _ = problem.q.shape
         self._fixed = problem.options.deterministic
         self._least_blocks = -(-(_FIXED_CHUNK_KEYS if self._fixed else LEAST_CHUNK_KEYS) // config.block_k)
-        chunks = -(-problem.seq_k // (self._least_blocks * config.block_k))
+        chunks = -(-problem.seq_k() // (self._least_blocks * config.block_k))
         if self._fixed:
             chunks = min(chunks, _MOST_FIXED_CHUNKS)
         queries = min(seq_q, config.tile_span, _MOST_FIXED_QUERIES if self._fixed else seq_q)
