@@ -1,0 +1,94 @@
+"""Our kernels for NVIDIA GPUs from Ampere on, written in Triton, which is not imported before the first call."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from undivided import devices
+from undivided.problem import FP8, Gradients, Problem, Result
+
+__all__ = ["backward", "forward", "refusals"]
+
+OLDEST_TRITON = (3, 5)
+# For each architecture, the first Triton whose ptxas knows it.
+ARCHITECTURES = dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (12, 0)], OLDEST_TRITON)
+ARCHITECTURES |= dict.fromkeys([(10, 3), (11, 0), (12, 1)], (3, 6))
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
+_WIDEST = 512
+_MOST_ROWS = 2**29  # sums of a few row numbers must fit 32 bits
+_MOST_TILES = 2**30
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    q = problem.q
+    if reason := obstacle(q.device):
+        yield reason
+    if q.dtype not in _DTYPES:
+        yield f"takes float16, bfloat16, float32 and FP8, not {q.dtype}"
+    batch, seq_q, heads, dim = q.shape
+    if max(dim, problem.v.shape[3]) > _WIDEST:
+        yield f"takes head sizes up to {_WIDEST}, not {dim} and {problem.v.shape[3]}"
+    longest = max(seq_q, problem.seq_k())
+    packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
+    if longest > _MOST_ROWS or heads * (batch * (longest // 16 + 1) + packed) > _MOST_TILES:
+        yield "takes at most 2^29 rows and 2^30 tiles of 16 rows"
+
+
+def forward(problem: Problem) -> Result:
+    from undivided.backends.triton import outputs
+
+    return outputs.forward(problem)
+
+
+def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    from undivided.backends.triton import gradients
+
+    return gradients.backward(problem, result, d_out, d_lse)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why no kernel can run on this device, and what would help."""
+    gpu = devices.describe(device)
+    if gpu is None and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return f"needs an NVIDIA GPU, not {device} (with TRITON_INTERPRET=1, Triton's interpreter takes CPU tensors)"
+    if gpu is not None and gpu.rocm:
+        return f"needs an NVIDIA GPU, and {gpu.name} runs on ROCm"
+    if gpu is not None and gpu.capability < (8, 0):
+        return "needs compute capability 8.0 or later, and {} has {}.{}".format(gpu.name, *gpu.capability)
+    return compile_obstacle(None if gpu is None else gpu.capability)
+
+
+def compile_obstacle(capability: tuple[int, int] | None) -> str | None:
+    """Why the installed Triton cannot build for an architecture, or with None, cannot be used at all."""
+    installed = version()
+    if installed is None:
+        return "Triton is not installed: install the version that your PyTorch asks for"
+    if installed < OLDEST_TRITON:
+        return "Triton {}.{} is older than {}.{}: upgrade it together with PyTorch".format(*installed, *OLDEST_TRITON)
+    if capability is None:
+        return None
+    cannot = "Triton {}.{} cannot compile for compute capability {}.{}".format(*installed, *capability)
+    if capability not in ARCHITECTURES:
+        return f"{cannot}, as far as this version of Undivided knows: upgrade both"
+    if installed < ARCHITECTURES[capability]:
+        return "{}: upgrade it to {}.{} or later".format(cannot, *ARCHITECTURES[capability])
+    return None
+
+
+@functools.cache
+def version() -> tuple[int, int] | None:
+    """Of the installed Triton. Tests replace this function."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None:
+        return None
+    for distribution in ("triton", "pytorch-triton", "triton-windows"):
+        for found in importlib.metadata.distributions(name=distribution):
+            major, minor = found.version.split(".")[:2]
+            return int(major), int(minor)
+    return None
