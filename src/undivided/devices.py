@@ -5,9 +5,28 @@ there.
 """
 
 import functools
+import re
 from dataclasses import dataclass
 
 import torch
+
+# For each compute capability, a typical card: its name, its SMs and the KiB of shared memory that a block may opt in to.
+_CARDS = {
+    (7, 5): ("T4", 40, 64),
+    (8, 0): ("A100", 108, 163),
+    (8, 6): ("A10", 72, 99),
+    (8, 7): ("Jetson AGX Orin", 16, 163),
+    (8, 9): ("L40S", 142, 99),
+    (9, 0): ("H100", 132, 227),
+    (10, 0): ("B200", 148, 227),
+    (10, 3): ("B300", 148, 227),
+    (11, 0): ("Jetson Thor", 20, 227),
+    (12, 0): ("RTX 5090", 170, 99),
+    (12, 1): ("GB10", 48, 99),
+}
+_UNKNOWN_CARD = "unknown GPU", 128, 99  # no card since Ampere has had less shared memory
+
+ARCHITECTURES = {f"sm_{major}{minor}": (major, minor) for major, minor in _CARDS}
 
 
 @dataclass(frozen=True)
@@ -18,6 +37,29 @@ class Gpu:
     cudnn: tuple[int, int, int] | None = None
     flash: bool = True  # PyTorch has its FlashAttention kernels, which the builds for Windows leave out
     rocm: bool = False  # PyTorch calls AMD's cards "cuda" too, and gives them capabilities that mean something else
+    shared_bytes: int = 0  # that a block may opt in to; if not given, that of the architecture
+
+    def __post_init__(self) -> None:
+        if not self.shared_bytes:
+            object.__setattr__(self, "shared_bytes", 1024 * _CARDS.get(self.capability, _UNKNOWN_CARD)[2])
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0) and not self.rocm
+
+    @property
+    def architecture(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+
+def typical(architecture: str | tuple[int, int]) -> Gpu:
+    """A card that need not be there, from a name such as "sm_86" or from a compute capability."""
+    if isinstance(architecture, str):
+        if not (match := re.fullmatch(r"sm_([1-9]\d?)(\d)", architecture)):
+            raise ValueError(f"an architecture is written like {', '.join(ARCHITECTURES)}, got {architecture!r}")
+        architecture = int(match[1]), int(match[2])
+    name, multiprocessors, _ = _CARDS.get(architecture, _UNKNOWN_CARD)
+    return Gpu(name, architecture, multiprocessors, cudnn=_cudnn_version())
 
 
 @functools.cache
@@ -34,6 +76,7 @@ def describe(device: torch.device) -> Gpu | None:
         cudnn=None if rocm else _cudnn_version(),
         flash=torch.backends.cuda.is_flash_attention_available(),
         rocm=rocm,
+        shared_bytes=0 if rocm else properties.shared_memory_per_block_optin,
     )
 
 

@@ -4,10 +4,17 @@
 """
 
 import functools
+import os
+from pathlib import Path
 
 import torch
 
 OLDEST_NVRTC = (12, 8)
+
+
+def directory() -> Path:
+    """Where compiled kernels are kept. It need not exist."""
+    return Path(os.environ.get("UNDIVIDED_CACHE_DIR") or Path(torch.hub.get_dir(), "undivided"))
 
 
 @functools.cache

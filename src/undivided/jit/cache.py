@@ -2,20 +2,13 @@
 
 import contextlib
 import hashlib
-import os
 import uuid
 from pathlib import Path
 
-import torch
-
-from undivided.jit import compiler
+from undivided.jit import compiler, directory
 from undivided.jit.source import Source
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def directory() -> Path:
-    return Path(os.environ.get("UNDIVIDED_CACHE_DIR") or Path(torch.hub.get_dir(), "undivided"))
 
 
 def cubin(source: Source) -> bytes:

@@ -19,7 +19,7 @@ _MOST_TILES = 2**30
 def refusals(problem: Problem) -> Iterator[str]:
     q = problem.q
     gpu = devices.describe(q.device)
-    if gpu is None or gpu.rocm or gpu.capability != (9, 0):
+    if gpu is None or not gpu.is_hopper:
         yield f"needs a Hopper GPU (compute capability 9.0), not {gpu.name if gpu else q.device}"
     elif obstacle := jit.obstacle():
         yield obstacle

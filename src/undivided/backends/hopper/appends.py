@@ -30,7 +30,7 @@ class AppendConfig(Config):
 def applies(job: Append) -> bool:
     """For a job on a CUDA device that has something to write."""
     gpu = devices.describe(job.k.device)
-    if gpu is None or gpu.rocm or gpu.capability != (9, 0) or job.k.dtype not in DTYPE_NAMES or jit.obstacle():
+    if gpu is None or not gpu.is_hopper or job.k.dtype not in DTYPE_NAMES or jit.obstacle():
         return False
     return all(_is_aligned(x) for x in job[:4])
 

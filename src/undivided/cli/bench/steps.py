@@ -36,7 +36,7 @@ class UnavailableError(Exception):
 
 def is_hopper(device: torch.device) -> bool:
     gpu = devices.describe(device)
-    return gpu is not None and not gpu.rocm and gpu.capability == (9, 0)
+    return gpu is not None and gpu.is_hopper
 
 
 def views(case: Case, axes: str) -> tuple[View, View]:
