@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import undivided as ud
+from undivided import dispatch
 from undivided.cli import main
 from undivided.cli.bench import accuracy, clocks, first_calls, ours, patterns, peers, report, terminal
 from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case, draw, paginate
@@ -92,6 +93,7 @@ def test_work_counts_visible_pairs():
     case = Case(batch=2, seq=100, heads=4, kv_heads=1, dim=192, dim_v=128)
     assert case.flops(CPU) == 2 * 2 * 4 * 100 * 100 * 320
     assert replace(case, causal=True, backward=True).flops(CPU) == case.flops(CPU) * 1.25
+    assert replace(case, keys=25).flops(CPU) == case.flops(CPU) / 4
     assert replace(case, lengths=(50, 50)).flops(CPU) == case.flops(CPU) / 2
     assert replace(case, mask="triangle").flops(CPU) == pytest.approx(case.flops(CPU) * 5050 / 100**2)
     assert replace(case, mask="padding").flops(CPU) == pytest.approx(case.flops(CPU) * (100 + 60) / 200)
@@ -153,6 +155,8 @@ def test_layouts_change_the_strides_and_not_the_values():
         (replace(TINY, dim_v=8, causal=False), peers.sdpa),
         (replace(TINY, layout="bhsd"), ours.attention),
         (replace(TINY, layout="bsh2d"), ours.contiguous),
+        (replace(FULL, keys=7), ours.attention),
+        (replace(FULL, keys=77), peers.sdpa),
         (PACKED, ours.attention),
         (PACKED, ours.dense),
         (replace(FULL, mask="shared-prompt"), ours.attention),
@@ -381,6 +385,18 @@ def test_reports_name_the_peers_that_ran(arguments, columns, modes, compile_mode
     assert compile_modes == modes
 
 
+@pytest.mark.parametrize("name", ["between/backward", "packed/dense", "serving/latent"])
+def test_the_chosen_back_end_runs_every_column_of_ours(name, tmp_path, monkeypatch):
+    candidates, asked = dispatch.candidates, set()
+    monkeypatch.setattr(dispatch, "candidates", lambda backend: asked.add(backend) or candidates(backend))
+    monkeypatch.setitem(SUITES, name, replace(SUITES[name], cases=[shrink(SUITES[name].cases[0])], device="cpu"))
+    path = tmp_path / "results.json"
+    assert main(["bench", name, "--backend", "math", "--peers", "none", "--json", str(path)]) == 0
+    (results,) = report.load(path)
+    assert results.columns == results.contenders
+    assert asked == {results.rows[0].backend} == {"math"}
+
+
 def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
     path = tmp_path / "results.json"
     report.save([Results(name, "", "TFLOP/s", "", ["undivided"]) for name in SUITES], path)
@@ -400,6 +416,7 @@ def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
         ("--shape 1,1,2,16", "at least 2"),
         ("--shape 1,8,4/3,16", "4 heads are not a multiple of 3"),
         ("--peers cudnn,fa4", "no peer 'fa4'; choose from cudnn"),
+        ("--backend fastest", "invalid choice: 'fastest'"),
         ("--causal", "need --shape"),
         ("--plot chart.txt", "must end in one of .png"),
         ("--plot absent/chart.png", "cannot write"),

@@ -91,4 +91,4 @@ def _blocks(case: Case) -> Iterator[tuple[slice, slice]]:
     rows = max(MOST_SCORES // max(case.sequences), 1)
     for start, end in itertools.pairwise(itertools.accumulate(case.sequences, initial=0)):
         for first in range(start, end, rows):
-            yield slice(first, min(first + rows, end)), slice(start, end)
+            yield slice(first, min(first + rows, end)), slice(start, case.keys or end)

@@ -41,10 +41,13 @@ class Case:
     cached: tuple[int, ...] = ()  # the tokens in each entry's cache, if not all are full
     page: int = 0  # tokens in a page of the cache, if it has pages
     fp8_cache: bool = False  # under queries of `dtype`
+    keys: int = 0  # in plain cross attention, where `seq` counts the queries alone
+    backend: str = ""  # the one of ours to time, if the user chose one
 
     def __str__(self) -> str:
         batch = f"{self.groups}x{self.batch // self.groups}" if self.groups > 1 else self.batch
         seq = f"{min(self.cached)}-{max(self.cached)}" if self.cached else self.seq
+        seq = f"{seq}x{self.keys}" if self.keys else seq
         words = [
             "decode" if self.decode else "bwd" if self.backward else "fwd",
             f"{len(self.lengths)} packed" if self.lengths else f"B{batch} S{seq}",
@@ -80,7 +83,7 @@ class Case:
 
     def flops(self, device: torch.device) -> float:
         """Only visible pairs count. A mask's are counted on the device."""
-        pairs = sum(length**2 for length in self.sequences) / (2 if self.causal else 1)
+        pairs = sum(length * (self.keys or length) for length in self.sequences) / (2 if self.causal else 1)
         if self.mask:
             mask = patterns.dense(self.mask, self.batch, self.seq, device)
             pairs *= int(mask.count_nonzero()) / mask.numel()
@@ -120,7 +123,8 @@ def draw(case: Case, device: torch.device) -> Inputs:
         drawn = torch.float32 if case.dtype == FP8 else dtype  # PyTorch has no generator for FP8
         return torch.randn(shape, generator=generator, device=device, dtype=drawn).to(dtype)
 
-    queries, keys = (case.batch, 1 if case.decode else case.seq, case.heads), (case.batch, case.seq, case.kv_heads)
+    queries = case.batch, 1 if case.decode else case.seq, case.heads
+    keys = case.batch, case.keys or case.seq, case.kv_heads
     q, k, v = normal(*queries, case.dim), normal(*keys, case.dim), normal(*keys, case.dim_v)
     d_out = normal(*queries, case.dim_v)
     extras = {}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from undivided import dispatch
 from undivided.cli.bench import report
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.report import Results
@@ -31,6 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw a chart ({', '.join(PICTURES)})")
     parser.add_argument(
         "--peers", type=_peers, metavar="NAME,...", help=f"run only these of {', '.join(PEERS)}; `none` runs ours alone"
+    )
+    parser.add_argument(
+        "--backend",
+        choices=dispatch.NAMES,
+        help="the back end of ours to time (default: our own kernels on an sm_90 card, else the automatic choice)",
     )
     parser.add_argument("--tune-flex", action="store_true", help="autotune FlexAttention, for about 30 s a row")
     source = parser.add_mutually_exclusive_group()
@@ -95,8 +101,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--causal, --backward and --dtype need --shape")
     if arguments.load and arguments.json:
         raise UsageError("--json has nothing to save with --load")
-    if arguments.load and (arguments.peers or arguments.tune_flex):
-        raise UsageError("--peers and --tune-flex choose what is measured, and --load measures nothing")
+    if arguments.load and (arguments.peers or arguments.backend or arguments.tune_flex):
+        raise UsageError("--peers, --backend and --tune-flex choose what is measured, and --load measures nothing")
     for path in filter(None, (arguments.json, arguments.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise UsageError(f"cannot write {path}: name a file in a folder that exists and is writable")
@@ -126,6 +132,8 @@ def _choose(arguments: argparse.Namespace) -> dict[str, Suite]:
         ]
         suites["shape"] = replace(model, title="Your shapes", cases=cases)
     suites = suites or {name: SUITES[name] for name in (GPU_DEFAULTS if has_gpu else ["cpu"])}
+    if arguments.backend:
+        suites = {name: suite.on(arguments.backend) for name, suite in suites.items()}
     return {name: suite.against(arguments.peers or PEERS, arguments.tune_flex) for name, suite in suites.items()}
 
 

@@ -42,6 +42,7 @@ def new_process(case: Case, contenders: Mapping[str, Contender], device: torch.d
         environment = {
             **os.environ,
             "UNDIVIDED_CACHE_DIR": cache,
+            "TRITON_CACHE_DIR": cache,
             "CUDA_CACHE_DISABLE": "1",  # NVRTC 12.9+ keeps a cache of its own, which would hide the compilation
             "PYTHONPATH": os.pathsep.join(sys.path),
         }

@@ -49,7 +49,7 @@ def plain(case: Case, inputs: Inputs) -> Step:
 
 def variant(case: Case, inputs: Inputs, change: Callable[[Case], Case]) -> Step:
     """A related case, on tensors of its own. Its rate is reckoned from the row's work, so it must have as much."""
-    other = change(case)
+    other = replace(change(case), backend=case.backend)
     return _baseline(other, draw(other, inputs.q.device))
 
 
@@ -77,7 +77,7 @@ def dense(case: Case, inputs: Inputs) -> Step:
 
 def backend(case: Case, device: torch.device) -> str:
     """The name of the back end that `attention` runs."""
-    if forced := _forced_backend(device):
+    if forced := _forced_backend(case, device):
         return forced
     inputs, keywords, axes = _arguments(case, draw(case, device), raw)
     there, _ = views(case, axes)
@@ -97,7 +97,7 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         "dropout": case.dropout,
         "alibi_slopes": inputs.slopes,
         "sinks": inputs.sinks,
-        "backend": _forced_backend(inputs.q.device),
+        "backend": _forced_backend(case, inputs.q.device),
     }
     if inputs.descale is not None:
         keywords["descale"] = None, inputs.descale, inputs.descale
@@ -115,6 +115,6 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
     return inputs, keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes
 
 
-def _forced_backend(device: torch.device) -> str | None:
+def _forced_backend(case: Case, device: torch.device) -> str | None:
     """Where our kernels can run they must, or a borrowed kernel would be timed under our name."""
-    return "hopper" if is_hopper(device) else None
+    return case.backend or ("hopper" if is_hopper(device) else None)

@@ -50,6 +50,9 @@ class Suite:
             kept["flex-tuned"] = partial(peers.flex, tuned=True)
         return replace(self, contenders=kept)
 
+    def on(self, backend: str) -> "Suite":
+        return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
+
 
 TOKENS = 16384  # in each batch of the grid
 WIDTH = 2048  # heads times head size
@@ -118,6 +121,23 @@ GRID = [
     replace(_plain(2, 8192, 32, 128, causal=True), kv_heads=8),
     replace(_plain(2, 8192, 16, 192, causal=True), dim_v=128),
 ]
+# What the grid leaves out, so that a rule for choosing tiles cannot pass by fitting the grid alone.
+BETWEEN = [
+    _plain(21, 777, 32, 64),
+    _plain(21, 777, 16, 128, causal=True),
+    _plain(5, 3000, 32, 64, causal=True),
+    _plain(5, 3000, 16, 128),
+    _plain(1, 12345, 16, 128, causal=True),
+    _plain(4, 4096, 8, 40),
+    _plain(16, 1024, 16, 80),
+    _plain(4, 3000, 32, 96, causal=True),
+    replace(_plain(8, 4096, 8, 40), keys=77),
+    replace(_plain(8, 4096, 10, 64), keys=77, dtype="float16"),
+    _plain(1, 777, 4, 64),
+    _plain(1, 3000, 8, 128, causal=True),
+    _plain(1, 12345, 2, 128),
+    replace(_plain(4, 4096, 16, 128, causal=True), dtype="float16"),
+]
 # About as many tokens of each length, so that every dense batch fills the GPU.
 FEW_LENGTHS = _packed([length for length in (64, 500, 2000, 8192) for _ in range(8192 // length)])
 STRIDED = [
@@ -183,6 +203,8 @@ SUITES = {
     "short": Suite("Forward, short sequences", SHORT, DENSE),
     "forward": Suite("Forward", GRID, DENSE),
     "backward": Suite("Backward", _backward(GRID), DENSE),
+    "between/forward": Suite("Forward, at odd shapes", BETWEEN, DENSE),
+    "between/backward": Suite("Backward, at odd shapes", _backward(BETWEEN), DENSE),
     "packed/peers": Suite(
         "Packed sequences of 64 to 8,192 tokens",
         _packed(_mixed_lengths()),
