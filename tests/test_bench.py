@@ -7,6 +7,7 @@ import types
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
+from unittest import mock
 
 import pytest
 import torch
@@ -19,10 +20,11 @@ from undivided.cli.bench import accuracy, clocks, first_calls, ours, patterns, p
 from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case, draw, paginate
 from undivided.cli.bench.compare import compare
 from undivided.cli.bench.report import Results, Row
+from undivided.cli.bench.steps import Step
 from undivided.cli.bench.suites import SUITES
 
 FIRST_CALLS = (first_calls.new_length, first_calls.new_process)
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TINY = Case(batch=3, seq=24, heads=4, kv_heads=2, dim=16, dim_v=16, causal=True, dtype="float32")
 PACKED = replace(TINY, batch=1, lengths=(5, 7, 5, 7))
 FULL = replace(TINY, causal=False)
@@ -317,6 +319,77 @@ def test_a_figure_is_the_median_of_rounds_in_changing_order():
     assert set(order[2::2]) == {"a", "b"}
 
 
+def test_sustained_turns_cancel_a_steady_warming(monkeypatch):
+    bursts, turns = {"a": 1 / 64, "b": 1 / 32, "c": 1 / 8}, []
+
+    def warming(name, repeats, device, lead_in):
+        turns.append((name, lead_in, repeats))
+        return bursts[name] * (1 + len(turns) / 7)
+
+    monkeypatch.setattr(clocks, "device_seconds", warming)
+    means = clocks.sustain({name: name for name in bursts}, bursts, 1.5, CPU)
+    assert means == pytest.approx({name: 1.5 * seconds for name, seconds in bursts.items()})
+    assert turns[:3] == [("a", 16, 32), ("b", 8, 16), ("c", 2, 4)]
+
+
+@pytest.mark.parametrize(("lead_in", "before"), [(0, ["delay"]), (3, ["run"] * 3)])
+def test_what_the_gpu_is_given_before_and_between_the_events(lead_in, before, monkeypatch):
+    queued = []
+    event = mock.Mock(record=lambda: queued.append("event"), elapsed_time=lambda end: 8)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: queued.append("delay"))
+    assert clocks.device_seconds(Step(lambda: queued.append("run"), list), 2, GPU, lead_in) == 4e-3
+    assert queued == [*before, "event", "run", "run", "event"]
+
+
+def test_a_step_that_the_host_cannot_feed_is_not_sustained(monkeypatch):
+    monkeypatch.setattr(clocks, "host_seconds", lambda *_: 5e-5)
+    monkeypatch.setattr(clocks, "device_seconds", lambda *_: 2e-4)
+    bursts = {"quick": 4e-5, "slow": 1e-4}
+    assert clocks.sustain(dict.fromkeys(bursts), bursts, 1.5, GPU) == {"slow": 2e-4}
+
+
+@pytest.mark.parametrize(
+    ("sustained", "ratio", "shown"),
+    [
+        ({"ours": 2, "fast": 6, "slow": 5, "wrong": 1}, 2.5, "0.50 / 2.50"),
+        ({"ours": 2, "slow": 5, "wrong": 1}, None, "0.50 / -"),
+        ({}, None, "0.50 / -"),
+    ],
+)
+def test_the_sustained_ratio_needs_every_accurate_peer(sustained, ratio, shown, monkeypatch, capsys):
+    monkeypatch.setattr(clocks, "take_turns", lambda *_: {"ours": 2, "fast": 1, "slow": 4, "wrong": 1})
+    monkeypatch.setattr(clocks, "sustain", lambda *_: sustained)
+    contenders = dict.fromkeys(("ours", "fast", "slow"), scaled(1)) | {"wrong": scaled(2)}
+    row = compare(TINY, contenders, CPU, sustained_seconds=1)
+    assert row.sustained_ratio == ratio
+    terminal.show(Results("shape", "", "TFLOP/s", "a GPU", list(contenders), [row]))
+    table = capsys.readouterr().out
+    assert shown in table
+    assert ("sustained: geometric mean 2.500" if ratio else "the host cannot issue calls") in table
+
+
+def test_sustained_figures_are_saved_in_the_unit_of_the_bursts(no_gpu, tmp_path, capsys):
+    path = tmp_path / "results.json"
+    assert main(["bench", "--shape", "2,32,4,16", "--sustained", "--seconds", "0.02", "--json", str(path)]) == 0
+    table = capsys.readouterr().out
+    (row,) = report.load(path)[0].rows
+    assert all(1e-3 < row.sustained[name] / figure < 1e3 for name, figure in row.figures.items())
+    assert row.sustained_ratio == pytest.approx(row.sustained["undivided"] / row.sustained["pytorch"])
+    main(["bench", "--load", str(path)])
+    assert capsys.readouterr().out == table
+    assert "burst / sustained" in table
+
+
+def test_a_file_without_sustained_fields_loads(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    row = {"case": "a case", "figures": {"a": 500, "b": 400}, "ratio": 1.25}
+    results = {"name": "", "title": "", "unit": "GB/s", "machine": "", "contenders": ["a", "b"], "rows": [row]}
+    path.write_text(json.dumps([results]))
+    assert main(["bench", "--load", str(path)]) == 0
+    assert "a case 500 400 1.25 geometric" in " ".join(capsys.readouterr().out.split())
+
+
 @pytest.mark.parametrize("name", ["special", "options/bias"])
 def test_long_names_and_many_peers_fit_a_line(name, capsys):
     suite = SUITES[name]
@@ -417,6 +490,10 @@ def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
         ("--shape 1,8,4/3,16", "4 heads are not a multiple of 3"),
         ("--peers cudnn,fa4", "no peer 'fa4'; choose from cudnn"),
         ("--backend fastest", "invalid choice: 'fastest'"),
+        ("--seconds 2", "needs --sustained"),
+        ("--sustained --seconds 0", "must be a positive number"),
+        ("--sustained --seconds nan", "must be a positive number"),
+        ("latency --sustained", "latency/host times the host"),
         ("--causal", "need --shape"),
         ("--plot chart.txt", "must end in one of .png"),
         ("--plot absent/chart.png", "cannot write"),

@@ -1,5 +1,6 @@
 """Seconds per call, on the device or on the host, and the rounds in which contenders take turns."""
 
+import math
 import random
 import statistics
 import time
@@ -17,15 +18,21 @@ MOST_REPEATS = 30
 # The GPU spins for this many cycles while the host queues a burst behind it, so the burst runs without gaps.
 DELAY_CYCLES = 3_000_000
 DELAY_CYCLES_PER_CALL = 1_500_000
+SETTLING = 1 / 3  # of a sustained turn is not timed, while the clock falls to what the power limit allows
+HOST_SHARE = 0.9  # of a call's time on the GPU. A slower host leaves gaps
 
 
-def device_seconds(step: Step, repeats: int, device: torch.device) -> float:
+def device_seconds(step: Step, repeats: int, device: torch.device, lead_in: int = 0) -> float:
+    """On a GPU, the timed calls are queued behind `lead_in` untimed ones, or else behind a delay."""
     if device.type == "cpu":
         return host_seconds(step, repeats, device)
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
     with step.scope():
-        _occupy(device, repeats)
+        for _ in range(lead_in):
+            step.run()
+        if not lead_in:
+            _occupy(device, repeats)
         start.record()
         for _ in range(repeats):
             step.run()
@@ -54,6 +61,29 @@ def take_turns(steps: Mapping[str, Step], clock: Clock, device: torch.device) ->
         for name in random.Random(seed).sample(list(steps), len(steps)):
             samples[name].append(clock(steps[name], min(max(repeats[name], 1), MOST_REPEATS), device))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def sustain(
+    steps: Mapping[str, Step], bursts: Mapping[str, float], seconds: float, device: torch.device
+) -> dict[str, float]:
+    """Each step's mean when it runs back to back for about `seconds`. One that the host cannot feed is left out.
+
+    Each has two turns, in an order and then in its reverse, so a steady warming of the card costs all the same.
+    """
+    names = [name for name, step in steps.items() if _keeps_busy(step, bursts[name], device)]
+    means = dict.fromkeys(names, 0.0)
+    for name in (*names, *reversed(names)):
+        calls = seconds / 2 / bursts[name]
+        lead_in, repeats = math.ceil(calls * SETTLING), math.ceil(calls * (1 - SETTLING))
+        means[name] += device_seconds(steps[name], repeats, device, lead_in) / 2
+    return means
+
+
+def _keeps_busy(step: Step, burst: float, device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    repeats = min(math.ceil(BURST_SECONDS / burst), MOST_REPEATS)
+    return min(host_seconds(step, repeats, device) for _ in range(2)) < HOST_SHARE * burst
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Time Undivided beside the other attention kernels on this machine."""
 
 import argparse
+import math
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -12,11 +13,13 @@ import torch
 from undivided import dispatch
 from undivided.cli.bench import report
 from undivided.cli.bench.cases import Case
+from undivided.cli.bench.compare import compare
 from undivided.cli.bench.report import Results
 from undivided.cli.bench.suites import PEERS, SUITES, Suite
 from undivided.cli.errors import UsageError, require
 
 GPU_DEFAULTS = ("short", "forward", "backward")
+SUSTAINED_SECONDS = 1.5
 PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -39,6 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the back end of ours to time (default: our own kernels on an sm_90 card, else the automatic choice)",
     )
     parser.add_argument("--tune-flex", action="store_true", help="autotune FlexAttention, for about 30 s a row")
+    parser.add_argument("--sustained", action="store_true", help="also time each contender at the card's power limit")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        help=f"with --sustained: how long each contender runs in each row (default: {SUSTAINED_SECONDS})",
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--load", type=Path, metavar="FILE", help="show results saved by --json, and measure nothing")
     source.add_argument(
@@ -101,8 +110,12 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--causal, --backward and --dtype need --shape")
     if arguments.load and arguments.json:
         raise UsageError("--json has nothing to save with --load")
-    if arguments.load and (arguments.peers or arguments.backend or arguments.tune_flex):
-        raise UsageError("--peers, --backend and --tune-flex choose what is measured, and --load measures nothing")
+    if arguments.load and (arguments.peers or arguments.backend or arguments.tune_flex or arguments.sustained):
+        raise UsageError("--load measures nothing, so it takes no --peers, --backend, --tune-flex or --sustained")
+    if arguments.seconds is not None and not arguments.sustained:
+        raise UsageError("--seconds needs --sustained")
+    if arguments.seconds is not None and not 0 < arguments.seconds < math.inf:
+        raise UsageError(f"--seconds must be a positive number, got {arguments.seconds}")
     for path in filter(None, (arguments.json, arguments.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise UsageError(f"cannot write {path}: name a file in a folder that exists and is writable")
@@ -122,6 +135,8 @@ def _choose(arguments: argparse.Namespace) -> dict[str, Suite]:
     has_gpu = torch.cuda.is_available()
     suites = {name: SUITES[name] for name in _select(arguments.suites, SUITES)}
     for name, suite in suites.items():
+        if arguments.sustained and suite.method is not compare:
+            raise UsageError(f"{name} times the host, so it has no --sustained figure; run it on its own")
         if suite.device == "cuda" and not has_gpu:
             raise UsageError(f"{name} needs a CUDA GPU, and PyTorch finds none; try `cpu` or --shape")
     if arguments.shape:
@@ -132,6 +147,8 @@ def _choose(arguments: argparse.Namespace) -> dict[str, Suite]:
         ]
         suites["shape"] = replace(model, title="Your shapes", cases=cases)
     suites = suites or {name: SUITES[name] for name in (GPU_DEFAULTS if has_gpu else ["cpu"])}
+    if arguments.sustained:
+        suites = {name: suite.sustained(arguments.seconds or SUSTAINED_SECONDS) for name, suite in suites.items()}
     if arguments.backend:
         suites = {name: suite.on(arguments.backend) for name, suite in suites.items()}
     return {name: suite.against(arguments.peers or PEERS, arguments.tune_flex) for name, suite in suites.items()}

@@ -19,7 +19,11 @@ NOISE = 1e-5  # below this, the float32 reference is no better than what it judg
 
 
 def compare(
-    case: Case, contenders: Mapping[str, Contender], device: torch.device, clock: clocks.Clock = clocks.device_seconds
+    case: Case,
+    contenders: Mapping[str, Contender],
+    device: torch.device,
+    clock: clocks.Clock = clocks.device_seconds,
+    sustained_seconds: float = 0,
 ) -> Row:
     """The row's figures are seconds per call."""
     row = Row(str(case))
@@ -44,6 +48,8 @@ def compare(
             check(name, step)
             steps[name] = step
     row.figures = clocks.take_turns(steps, clock, device)
+    if sustained_seconds:
+        row.sustained = clocks.sustain(steps, row.figures, sustained_seconds, device)
     # Once more, for a kernel that leaves state behind and is right only the first time.
     for name, step in steps.items():
         check(name, step)
@@ -74,3 +80,6 @@ def _judge(row: Row, subject: str, wrong: float) -> None:
     row.inaccurate = errors[subject] > allowed
     if fastest is not None and not row.inaccurate:
         row.ratio = row.figures[fastest] / row.figures[subject]
+        # A peer without a sustained figure might have been the fastest.
+        if row.sustained and row.sustained.keys() >= {subject, *peers}:
+            row.sustained_ratio = min(row.sustained[name] for name in peers) / row.sustained[subject]

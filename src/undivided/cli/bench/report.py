@@ -23,6 +23,9 @@ class Row:
     backend: str = ""  # the one of ours that ran
     ratio: float | None = None  # the first contender's speed over that of the fastest accurate other one
     inaccurate: bool = False  # the first contender's error was too large for a ratio
+    # Like `figures` and `ratio`, at the power limit. None if that was not asked for.
+    sustained: dict[str, float] | None = None
+    sustained_ratio: float | None = None
 
 
 @dataclass
@@ -41,15 +44,23 @@ class Results:
         """The contenders that ran at least one row."""
         return [name for name in self.contenders if any(name in row.figures for row in self.rows)]
 
+    @property
+    def sustained(self) -> bool:
+        return any(row.sustained is not None for row in self.rows)
+
     def setting(self) -> str:
         backends = Counter(row.backend for row in self.rows if row.backend)
         names = [name if count == len(self.rows) else f"{name} in {count} rows" for name, count in backends.items()]
         return f"{self.machine}; our back end: {', '.join(names) or 'none ran'}"
 
     def summary(self) -> str:
-        ratios = [(row.ratio, row.case) for row in self.rows if row.ratio is not None]
-        if not ratios:
-            return ""
+        lines = {
+            "": [(row.ratio, row.case) for row in self.rows if row.ratio],
+            "sustained: ": [(row.sustained_ratio, row.case) for row in self.rows if row.sustained_ratio],
+        }
+        return "\n".join(label + self._mean_and_worst(ratios) for label, ratios in lines.items() if ratios)
+
+    def _mean_and_worst(self, ratios: list[tuple[float, str]]) -> str:
         mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
         worst, case = min(ratios)
         return f"geometric mean {mean:.3f} over {len(ratios)} of {len(self.rows)} rows, worst {worst:.3f} ({case})"

@@ -37,7 +37,8 @@ class Suite:
         device = torch.device(self.device)
         row = self.method(case, self.contenders, device)
         work = case.cache_bytes() if case.decode else case.flops(device)  # memory is what limits decoding
-        row.figures = {name: UNITS[self.unit](work, seconds) for name, seconds in row.figures.items()}
+        for times in (row.figures, row.sustained or {}):
+            times.update({name: UNITS[self.unit](work, seconds) for name, seconds in times.items()})
         if next(iter(self.contenders)) in row.figures:
             row.backend = ours.backend(case, device)
         return row
@@ -49,6 +50,9 @@ class Suite:
             del kept["flex"]
             kept["flex-tuned"] = partial(peers.flex, tuned=True)
         return replace(self, contenders=kept)
+
+    def sustained(self, seconds: float) -> "Suite":
+        return replace(self, method=partial(compare, sustained_seconds=seconds))
 
     def on(self, backend: str) -> "Suite":
         return replace(self, cases=[replace(case, backend=backend) for case in self.cases])

@@ -13,6 +13,7 @@ from undivided.cli.bench.cases import Case
 from undivided.cli.bench.report import Results, Row
 
 WIDTH = 128
+SUSTAINED_WIDTH = 176  # with two figures in each column
 LONGEST_REFUSAL = 3 * WIDTH  # a compiler's log belongs in the JSON
 
 
@@ -28,8 +29,9 @@ def show(results: Results) -> None:
     for row in results.rows:
         table.add_row(row.case, *(_cell(row, name) for name in results.columns), _ratio(row))
 
-    console = Console(width=WIDTH, markup=False, highlight=False)
-    legend = " (relative error)" if any(row.errors for row in results.rows) else ""
+    console = Console(width=SUSTAINED_WIDTH if results.sustained else WIDTH, markup=False, highlight=False)
+    legend = ", burst / sustained" if results.sustained else ""
+    legend += " (relative error)" if any(row.errors for row in results.rows) else ""
     console.print(f"{results.name}: {results.title}, in {results.unit}{legend}", style="bold")
     console.print(results.setting(), style="dim")
     console.print(table)
@@ -43,15 +45,16 @@ def show(results: Results) -> None:
 def _cell(row: Row, name: str) -> str:
     if name not in row.figures:
         return "-"
-    figure = row.figures[name]
-    text = f"{figure:.0f}" if figure >= 100 else f"{figure:.1f}"
+    figures = [row.figures[name]] if row.sustained is None else [row.figures[name], row.sustained.get(name)]
+    text = " / ".join("-" if x is None else f"{x:.0f}" if x >= 100 else f"{x:.1f}" for x in figures)
     return f"{text} ({row.errors[name]:.1e})".replace("e-0", "e-") if name in row.errors else text
 
 
 def _ratio(row: Row) -> str:
     if row.inaccurate:
         return "wrong"
-    return "-" if row.ratio is None else f"{row.ratio:.2f}"
+    ratios = [row.ratio] if row.sustained is None else [row.ratio, row.sustained_ratio]
+    return " / ".join("-" if ratio is None else f"{ratio:.2f}" for ratio in ratios)
 
 
 def _refusals(results: Results) -> Iterator[str]:
@@ -62,3 +65,5 @@ def _refusals(results: Results) -> Iterator[str]:
     for (name, reason), refused in cases.items():
         which = refused[0] if len(refused) == 1 else f"{len(refused)} rows"
         yield f"{name} did not run {which}: {textwrap.shorten(reason, LONGEST_REFUSAL)}"
+    if any(row.sustained is not None and len(row.sustained) < len(row.figures) for row in results.rows):
+        yield "A sustained figure is missing where the host cannot issue calls as fast as the GPU finishes them."
