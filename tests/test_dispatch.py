@@ -1,6 +1,7 @@
 """Which back end runs a call, seen through stand-ins that record their calls and refuse on demand."""
 
 import concurrent.futures
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 import undivided as ud
-from undivided import dispatch
+from undivided import devices, dispatch, jit
 from undivided.backends import math as reference
+from undivided.backends import triton
 from undivided.problem import Options, Problem
 
 Q = torch.randn(2, 5, 4, 8)
@@ -70,6 +72,14 @@ def test_automatic_order(backends, calls, index):
     assert calls == [explanation.backend] == [order[index]]
     assert tuple(explanation.reasons) == order
     assert all(f"{name}: {name} is away; and busy" in str(explanation) for name in order[:index])
+
+
+def test_the_cpu_never_gets_triton_unasked(backends, calls, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    refuse(backends, "hopper", "cudnn", "flash", "efficient")
+    ud.attention(Q, Q, Q, bias=torch.zeros(5, 5))
+    ud.attention(Q, Q, Q, backend="triton")
+    assert calls == ["blockwise", "triton"]
 
 
 def test_a_forced_back_end_raises_with_its_reasons(backends):
@@ -179,7 +189,7 @@ def test_log_once_per_kind_of_call(backends, monkeypatch, capsys):
 
 
 def test_an_automatic_fall_to_blockwise_warns_once_off_the_cpu(backends):
-    refuse(backends, "hopper", "cudnn", "flash", "efficient")
+    refuse(backends, "hopper", "cudnn", "flash", "triton", "efficient")
 
     def choose(q, names=""):
         dispatch.choose(Problem(q, q, q, Options(1.0)), names)
@@ -204,3 +214,115 @@ print([name for name in set(sys.modules) - before if name.startswith(("cuda", "t
 print(*ud.explain(*[torch.zeros(1, 1, 1, 8)] * 3).reasons)
 """
     assert run_python(code, UNDIVIDED_BACKENDS="math, flash").stdout.splitlines() == ["[]", "math flash"]
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+LONG = meta(2, 1024, 4, 64)
+CALLS = {
+    "plain": lambda: ud.explain(LONG, LONG, LONG, causal=True),
+    "window": lambda: ud.explain(LONG, LONG, LONG, window=(128, 0)),
+    "mask": lambda: ud.explain(LONG, LONG, LONG, mask=meta(1024, 1024, dtype=torch.bool)),
+    "bias": lambda: ud.explain(LONG, LONG, LONG, bias=meta(1024, 1024)),
+    "softcap": lambda: ud.explain(LONG, LONG, LONG, softcap=30.0),
+    "float32": lambda: ud.explain(*[LONG.float()] * 3),
+}
+ON_HOPPER = "hopper hopper hopper hopper hopper triton"
+ELSEWHERE = "cudnn flash triton triton triton triton"
+WITHOUT_TRITON = "cudnn flash efficient cudnn blockwise efficient"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Gives the choice for each of `CALLS`, and all the reasons. A version of None is a part that is missing."""
+    compiler, driver = (pytest.importorskip(f"undivided.jit.{name}") for name in ("compiler", "driver"))
+
+    def installed(version):
+        if version is None:
+            raise RuntimeError("no such library")
+        return version
+
+    def choices(architecture, nvrtc=(13, 0), cuda=13, triton_version=(3, 6), **card):
+        monkeypatch.setattr(compiler, "version", lambda: installed(nvrtc))
+        monkeypatch.setattr(driver, "cuda_major", lambda: installed(cuda))
+        monkeypatch.setattr(jit, "obstacle", jit.obstacle.__wrapped__)
+        monkeypatch.setattr(triton, "version", lambda: triton_version)
+        monkeypatch.setattr(dispatch, "_PROCESS_CANDIDATES", "")
+        gpu = dataclasses.replace(devices.typical(architecture), **{"present": True, "cudnn": (9, 19, 0)} | card)
+        with devices.imagine(gpu):
+            found = [call() for call in CALLS.values()]
+        return " ".join(explanation.backend for explanation in found), "\n".join(map(str, found))
+
+    return choices
+
+
+@pytest.mark.parametrize("architecture", [name for name in devices.ARCHITECTURES if name != "sm_75"])
+def test_each_architecture_from_ampere_on_has_a_fused_kernel_for_every_call(machine, architecture):
+    assert machine(architecture)[0] == (ON_HOPPER if architecture == "sm_90" else ELSEWHERE)
+
+
+MACHINES = {
+    "Turing": (
+        {"architecture": "sm_75"},
+        "efficient blockwise efficient efficient blockwise efficient",
+        "triton: needs compute capability 8.0 or later",
+    ),
+    "an unknown GPU": (
+        {"architecture": "sm_140"},
+        " ".join(["blockwise"] * 6),
+        "cudnn: is known to work up to compute capability 12.1, not 14.0",
+    ),
+    "AMD": ({"architecture": "sm_90", "rocm": True}, " ".join(["blockwise"] * 6), "cudnn: needs an NVIDIA GPU"),
+    "no Triton": ({"architecture": "sm_86", "triton_version": None}, WITHOUT_TRITON, "Triton is not installed"),
+    "a Triton older than the card": (
+        {"architecture": "sm_110", "triton_version": (3, 5)},
+        WITHOUT_TRITON,
+        "Triton 3.5 cannot compile for compute capability 11.0",
+    ),
+    "no cuDNN": (
+        {"architecture": "sm_80", "cudnn": None},
+        "flash flash triton triton triton triton",
+        "cudnn: needs cuDNN 9.3",
+    ),
+    "Windows": (
+        {"architecture": "sm_89", "triton_version": None, "flash": False},
+        "cudnn blockwise efficient cudnn blockwise efficient",
+        "flash: is not in this build of PyTorch",
+    ),
+    "no NVRTC": ({"architecture": "sm_90", "nvrtc": None}, ELSEWHERE, "hopper: NVRTC is not available"),
+    "an old NVRTC": ({"architecture": "sm_90", "nvrtc": (12, 6)}, ELSEWHERE, "hopper: NVRTC 12.6 is older than 12.8"),
+    "no driver": ({"architecture": "sm_90", "cuda": None}, ELSEWHERE, "hopper: the CUDA driver is not available"),
+    "a driver older than the compiler": (
+        {"architecture": "sm_90", "cuda": 12},
+        ELSEWHERE,
+        "hopper: the driver is for CUDA 12 and cannot load NVRTC 13's kernels",
+    ),
+    "no driver, and no card either": ({"architecture": "sm_90", "cuda": None, "present": False}, ON_HOPPER, "on sm_90"),
+}
+
+
+@pytest.mark.parametrize(("parts", "expected", "reason"), MACHINES.values(), ids=MACHINES)
+def test_a_machine_that_lacks_something_gets_a_back_end_and_a_reason(machine, parts, expected, reason):
+    chosen, reasons = machine(**parts)
+    assert chosen == expected
+    assert reason in reasons
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kib"), [("sm_75", 64), ("sm_80", 163), ("sm_86", 99), ("sm_103", 227), ("sm_121", 99)]
+)
+def test_a_card_is_described_from_its_architecture(architecture, kib):
+    gpu = devices.typical(architecture)
+    assert (gpu.architecture, gpu.shared_bytes) == (architecture, 1024 * kib)
+    with devices.imagine(gpu) as device:
+        assert devices.describe(device) == gpu
+        assert devices.describe(torch.device("cpu")) is None
+    assert devices.describe(device) is None
+
+
+@pytest.mark.gpu
+def test_the_table_of_architectures_agrees_with_this_card():
+    gpu = devices.describe(torch.device("cuda"))
+    assert gpu.shared_bytes == devices.typical(gpu.capability).shared_bytes

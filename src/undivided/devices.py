@@ -1,16 +1,17 @@
 """What the back ends know about a GPU.
 
-They call it as `devices.describe(...)`, so that a test can replace that one function and describe a card that is not
-there.
+They call it as `devices.describe(...)`, so that a test can replace that one function.
 """
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-# For each compute capability, a typical card: its name, its SMs and the KiB of shared memory that a block may opt in to.
+# A typical card of each compute capability: its name, its SMs and the KiB of shared memory that a block may opt in to.
 _CARDS = {
     (7, 5): ("T4", 40, 64),
     (8, 0): ("A100", 108, 163),
@@ -25,6 +26,7 @@ _CARDS = {
     (12, 1): ("GB10", 48, 99),
 }
 _UNKNOWN_CARD = "unknown GPU", 128, 99  # no card since Ampere has had less shared memory
+_TYPICAL_CUDNN = 9, 19, 0
 
 ARCHITECTURES = {f"sm_{major}{minor}": (major, minor) for major, minor in _CARDS}
 
@@ -38,6 +40,7 @@ class Gpu:
     flash: bool = True  # PyTorch has its FlashAttention kernels, which the builds for Windows leave out
     rocm: bool = False  # PyTorch calls AMD's cards "cuda" too, and gives them capabilities that mean something else
     shared_bytes: int = 0  # that a block may opt in to; if not given, that of the architecture
+    present: bool = True  # if not, this machine's driver says nothing about it
 
     def __post_init__(self) -> None:
         if not self.shared_bytes:
@@ -59,28 +62,43 @@ def typical(architecture: str | tuple[int, int]) -> Gpu:
             raise ValueError(f"an architecture is written like {', '.join(ARCHITECTURES)}, got {architecture!r}")
         architecture = int(match[1]), int(match[2])
     name, multiprocessors, _ = _CARDS.get(architecture, _UNKNOWN_CARD)
-    return Gpu(name, architecture, multiprocessors, cudnn=_cudnn_version())
+    return Gpu(name, architecture, multiprocessors, cudnn=cudnn_version() or _TYPICAL_CUDNN, present=False)
+
+
+_imagined: list[Gpu] = []
+
+
+@contextlib.contextmanager
+def imagine(gpu: Gpu) -> Iterator[torch.device]:
+    """Within the block and in every thread, tensors on the meta device, which it gives, count as lying on this GPU."""
+    _imagined.append(gpu)
+    describe.cache_clear()
+    try:
+        yield torch.device("meta")
+    finally:
+        _imagined.pop()
+        describe.cache_clear()
 
 
 @functools.cache
 def describe(device: torch.device) -> Gpu | None:
     """The GPU that a tensor's device names, or None for any other kind of device."""
     if device.type != "cuda":
-        return None
+        return _imagined[-1] if _imagined and device.type == "meta" else None
     properties = torch.cuda.get_device_properties(device)
     rocm = torch.version.hip is not None
     return Gpu(
         name=properties.name,
         capability=(properties.major, properties.minor),
         multiprocessors=properties.multi_processor_count,
-        cudnn=None if rocm else _cudnn_version(),
+        cudnn=None if rocm else cudnn_version(),
         flash=torch.backends.cuda.is_flash_attention_available(),
         rocm=rocm,
         shared_bytes=0 if rocm else properties.shared_memory_per_block_optin,
     )
 
 
-def _cudnn_version() -> tuple[int, int, int] | None:
+def cudnn_version() -> tuple[int, int, int] | None:
     try:
         number = torch.backends.cudnn.version()
     except RuntimeError:  # the library that was found is not the one PyTorch was built for

@@ -12,14 +12,16 @@ from typing import cast
 
 import torch
 
-from undivided import empty
+from undivided import devices, empty
 from undivided.backends import Backend, hopper  # noqa: F401  (loaded now, so that a first call need not)
 from undivided.problem import TENSORS, Problem
 
-NAMES = ("hopper", "cudnn", "flash", "efficient", "blockwise", "math")
+NAMES = ("hopper", "cudnn", "flash", "triton", "efficient", "blockwise", "math")
 
 # A list of candidates is a string of names and commas, because an operator can carry that. Empty means automatic.
-_AUTOMATIC = "hopper,cudnn,flash,efficient,blockwise"
+_PLAIN_ORDER = "hopper,cudnn,flash,triton,efficient,blockwise"
+_MASKED_ORDER = "hopper,triton,cudnn,flash,efficient,blockwise"
+_CPU_ORDER = _PLAIN_ORDER.replace("triton,", "")  # Triton's interpreter is for tests
 _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
 _MAX_CHOICES = 4096
 
@@ -107,7 +109,7 @@ def _first(problem: Problem, names: str) -> str:
 
 def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Explanation:
     chosen, reasons = None, {}
-    for entry in (names or _AUTOMATIC).split(","):
+    for entry in (names or _automatic(problem)).split(","):
         name = _known("each name in UNDIVIDED_BACKENDS", entry.strip())
         reasons[name] = tuple(load(name).refusals(problem))
         if chosen is None and not reasons[name]:
@@ -115,6 +117,14 @@ def explain(problem: Problem, names: str, *, stop_at_choice: bool = False) -> Ex
             if stop_at_choice:
                 break
     return Explanation(_kind(problem), chosen, reasons)
+
+
+def _automatic(problem: Problem) -> str:
+    """The vendor's kernels are tuned for each card, but for plain calls: they skip no block of a mask."""
+    if problem.q.is_cpu:
+        return _CPU_ORDER
+    per_score = problem.bias, problem.mask, problem.mask_intervals, problem.mask_bits
+    return _PLAIN_ORDER if all(tensor is None for tensor in per_score) else _MASKED_ORDER
 
 
 def load(name: str) -> Backend:
@@ -142,7 +152,9 @@ def _kind(problem: Problem) -> str:
         "gradients": options.needs_grad,
     }
     words = [f"{q.shape[2]} heads of size {q.shape[3]}", *(name for name, used in features.items() if used)]
-    return f"{str(q.dtype).removeprefix('torch.')} attention on {q.device} with {', '.join(words)}"
+    gpu = devices.describe(q.device)
+    place = q.device if gpu is None or gpu.present else gpu.architecture
+    return f"{str(q.dtype).removeprefix('torch.')} attention on {place} with {', '.join(words)}"
 
 
 def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None:

@@ -21,8 +21,11 @@ def refusals(problem: Problem) -> Iterator[str]:
     if gpu is None:
         yield "needs a CUDA GPU"
         return
+    if gpu.rocm:
+        yield "needs an NVIDIA GPU"
+        return
     if gpu.cudnn is None or gpu.cudnn < (9, 3):
-        yield "needs cuDNN 9.3 or later"
+        yield "needs cuDNN 9.3 or later: use the one that PyTorch brings, and keep any other off the library path"
         return
     yield from limits.gpu_refusals(problem, gpu, capability=(8, 0))
     yield from additive.refusals(problem)

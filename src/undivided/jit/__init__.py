@@ -1,6 +1,6 @@
 """Compiles CUDA C++ at first use, keeps the cubins on disk and launches them. Knows nothing of attention.
 
-`compiler`, `cache` and `driver` import NVIDIA's bindings, so import them only once `obstacle` has returned None.
+`compiler`, `cache` and `driver` import NVIDIA's bindings, so import them only once there is no obstacle.
 """
 
 import functools
@@ -17,23 +17,35 @@ def directory() -> Path:
     return Path(os.environ.get("UNDIVIDED_CACHE_DIR") or Path(torch.hub.get_dir(), "undivided"))
 
 
-@functools.cache
-def obstacle() -> str | None:
-    """Why kernels cannot be compiled and loaded in this process, and what would help."""
-    major = (torch.version.cuda or "13").split(".")[0]
-    advice = f"install Undivided's `cuda{major}` extra, which brings cuda-bindings and NVRTC"
+def compiler_obstacle() -> str | None:
+    """Why kernels cannot be compiled in this process, and what would help."""
     try:
-        from undivided.jit import compiler, driver
+        from undivided.jit import compiler
 
         version = compiler.version()
     except (ImportError, RuntimeError) as error:
-        return f"NVRTC is not available ({str(error).splitlines()[0]}): {advice}"
+        return f"NVRTC is not available ({str(error).splitlines()[0]}): {_advice()}"
     if version < OLDEST_NVRTC:
-        return "NVRTC {}.{} is older than {}.{}: {}".format(*version, *OLDEST_NVRTC, advice)
+        return "NVRTC {}.{} is older than {}.{}: {}".format(*version, *OLDEST_NVRTC, _advice())
+    return None
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why kernels cannot be compiled and loaded in this process, and what would help."""
+    if reason := compiler_obstacle():
+        return reason
+    from undivided.jit import compiler, driver
+
     try:
         supported = driver.cuda_major()
     except RuntimeError as error:
-        return f"the CUDA driver is not available ({error})"
-    if supported < version[0]:
-        return f"the driver is for CUDA {supported} and cannot load NVRTC {version[0]}'s kernels: {advice}"
+        return f"the CUDA driver is not available ({error}): install NVIDIA's driver"
+    if supported < (needed := compiler.version()[0]):
+        return f"the driver is for CUDA {supported} and cannot load NVRTC {needed}'s kernels: update it, or {_advice()}"
     return None
+
+
+def _advice() -> str:
+    major = (torch.version.cuda or "13").split(".")[0]
+    return f"install Undivided's `cuda{major}` extra, which brings cuda-bindings and NVRTC"

@@ -10,6 +10,7 @@ from undivided.problem import FP8, Problem
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 MAX_GRID = 65535  # the batch and the heads are a launch grid's y and z
 MAX_OFFSET = 2**31 - 1
+_NEWEST_CARD = 12, 1  # PyTorch's own attention uses none of these kernels on a later one
 ALIGNMENT = 8  # in elements: the kernels load 16 bytes at a time
 
 
@@ -65,6 +66,8 @@ def gpu_refusals(problem: Problem, gpu: Gpu, capability: tuple[int, int]) -> Ite
         yield "needs an NVIDIA GPU"
     elif gpu.capability < capability:
         yield "needs compute capability {}.{} or later, not {}.{}".format(*capability, *gpu.capability)
+    elif gpu.capability > _NEWEST_CARD:
+        yield "is known to work up to compute capability {}.{}, not {}.{}".format(*_NEWEST_CARD, *gpu.capability)
     yield from option_refusals(problem)
     if problem.options.dropout and problem.options.traced:
         yield "keeps a generator state for dropout, which a compiled graph cannot carry"

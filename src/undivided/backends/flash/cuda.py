@@ -30,7 +30,7 @@ class _Sequences(NamedTuple):
 
 def refusals(problem: Problem, gpu: Gpu) -> Iterator[str]:
     if not gpu.flash:
-        yield "is not in this build of PyTorch"
+        yield "is not in this build of PyTorch: the CUDA builds for Linux have it"
     yield from limits.gpu_refusals(problem, gpu, capability=(8, 0))
     options = problem.options
     if problem.q.dtype not in limits.HALF_DTYPES:
