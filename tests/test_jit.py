@@ -185,6 +185,19 @@ def test_a_compile_error_shows_the_log_and_is_not_cached(broken, log, folder):
     assert not folder.exists()
 
 
+def test_a_long_name_still_fits_a_path_on_windows(folder):
+    cache.cubin(TINY._replace(name="long_" * 60))
+    (path,) = folder.iterdir()
+    assert len(path.name) < 140
+
+
+def test_other_systems_ask_the_bindings_for_the_version(monkeypatch):
+    expected = compiler.version()
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.delattr(os, "RTLD_NOLOAD", raising=False)
+    assert compiler.version() == expected
+
+
 def test_warnings_come_back_in_the_log():
     _, log = compiler.build(TINY._replace(main=TINY.main.replace("{", "{ int forgotten;")))
     assert "forgotten" in log

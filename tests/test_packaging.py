@@ -63,3 +63,21 @@ def test_the_installed_wheel_runs(wheel, tmp_path):
 
     assert "geometric mean" in output_of(site / "bin" / "undivided", "bench", "--shape", "1,32,2,16", **elsewhere)
     assert "bench" in output_of(sys.executable, "-m", "undivided", "--help", **elsewhere)
+
+
+def test_the_commands_need_only_torch(tmp_path):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["rich", "matplotlib", "numpy", "triton", "cuda", "transformers"]))
+from undivided.cli import main
+assert main(["doctor"]) == main(["explain", "2,512,4,64", "--arch", "sm_90"]) == 0
+try:
+    main(["precompile", "--arch", "sm_90"])
+except SystemExit as exit:
+    assert exit.code == 2
+"""
+    variables = {"PYTHONPATH": str(ROOT / "src"), "CUDA_VISIBLE_DEVICES": "", "UNDIVIDED_CACHE_DIR": str(tmp_path)}
+    printed = output_of(sys.executable, "-c", code, env=os.environ | variables)
+    assert "nvrtc      NVRTC is not available" in printed
+    assert "cudnn runs bfloat16 attention on sm_90" in printed
+    assert "triton: Triton is not installed" in printed

@@ -1,9 +1,12 @@
 """Kernels that can be compiled ahead of time, without a GPU. A back end that has some offers them in `ahead.py`."""
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
+
+COMPILED = ("hopper", "triton")  # the back ends that have kernels of their own, the preferred first
 
 
 class Report(NamedTuple):
@@ -48,6 +51,16 @@ class Ahead(Protocol):
     ) -> Iterator[Build]:
         """The kernels of calls with these features, which default to none. A head size is a pair: K's and V's.
 
-        What the back end would refuse is left out, and a kernel may come twice. With `every_kind`, the back end's own
-        list of kinds replaces the features: enough to take the compiler through all of its code.
+        What the back end would refuse is left out, and a kernel may come twice. `every_kind` adds the back end's own
+        list of kinds: enough to take the compiler through all of its code.
         """
+
+
+def obstacle(backend: str, capability: tuple[int, int]) -> str | None:
+    """Why one of `COMPILED` can build nothing for an architecture here, and what would help."""
+    return importlib.import_module(f"undivided.backends.{backend}").compile_obstacle(capability)
+
+
+def ahead(backend: str) -> Ahead:
+    """This may import the compiler, so ask for the `obstacle` first."""
+    return cast(Ahead, importlib.import_module(f"undivided.backends.{backend}.ahead"))

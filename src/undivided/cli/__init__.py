@@ -3,10 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
+from undivided.cli import doctor, explain, precompile, run
 from undivided.cli.bench import command as bench_command
 from undivided.cli.errors import UsageError
 
-COMMANDS = {"bench": bench_command}
+COMMANDS = {"bench": bench_command, "doctor": doctor, "explain": explain, "precompile": precompile, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

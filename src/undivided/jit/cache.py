@@ -9,27 +9,32 @@ from undivided.jit import compiler, directory
 from undivided.jit.source import Source
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_LONGEST_NAME = 100  # Windows allows 260 characters for a whole path
 
 
 def cubin(source: Source) -> bytes:
-    key = hashlib.sha256(repr((source, compiler.version())).encode())
-    path = directory() / f"{source.name}-{key.hexdigest()[:24]}.cubin"
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _path(source).read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
     built, _ = compiler.build(source)
     with contextlib.suppress(OSError):
-        _publish(path, hashlib.sha256(built).digest() + built)
+        store(source, built)
     return built
 
 
-def _publish(path: Path, contents: bytes) -> None:
+def store(source: Source, built: bytes) -> None:
     """By a rename, so that ranks that compile at the same time never see each other's half-written files."""
+    path = _path(source)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(contents)
+        draft.write_bytes(hashlib.sha256(built).digest() + built)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _path(source: Source) -> Path:
+    key = hashlib.sha256(repr((source, compiler.version())).encode())
+    return directory() / f"{source.name[:_LONGEST_NAME]}-{key.hexdigest()[:24]}.cubin"

@@ -1,6 +1,9 @@
 """NVRTC. Needs no GPU."""
 
+import contextlib
 import ctypes
+import os
+import sys
 from typing import Any
 
 import cuda.bindings
@@ -16,15 +19,16 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 def version() -> tuple[int, int]:
     """Importing NVRTC's bindings takes 60 ms, which a kernel from the cache is spared if PyTorch has loaded NVRTC."""
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    try:
-        library = ctypes.CDLL(f"libnvrtc.so.{cuda.bindings.__version__.partition('.')[0]}")
-    except OSError:
-        from cuda.bindings import nvrtc
+    if sys.platform == "linux":
+        # The bindings too prefer a library that is loaded already. Finding any other is left to them.
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(f"libnvrtc.so.{cuda.bindings.__version__.partition('.')[0]}", os.RTLD_NOLOAD)
+            major, minor = ctypes.c_int(), ctypes.c_int()
+            library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+            return major.value, minor.value
+    from cuda.bindings import nvrtc
 
-        return nvrtc.nvrtcVersion()[1:]
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return major.value, minor.value
+    return nvrtc.nvrtcVersion()[1:]
 
 
 def build(source: Source) -> tuple[bytes, str]:
@@ -48,3 +52,10 @@ def build(source: Source) -> tuple[bytes, str]:
         return cubin, log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def build_verbosely(source: Source) -> tuple[bytes, str]:
+    """The same code, with the assembler's account of registers and spills in the log."""
+    # From 12.9, NVRTC keeps a cache of its own, and a hit there has no such account.
+    fresh = ("--no-cache",) if version() >= (12, 9) else ()
+    return build(source._replace(options=(*source.options, "--ptxas-options=-v", *fresh)))

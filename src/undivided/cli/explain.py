@@ -1,0 +1,67 @@
+"""Say which back end would run a call, and why not the others."""
+
+import argparse
+import contextlib
+import re
+
+import torch
+from torch import Tensor
+
+import undivided as ud
+from undivided import devices, dispatch
+from undivided.cli import calls
+from undivided.cli.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shape",
+        type=calls.shape,
+        metavar="B,S,H,D",
+        help="S may be queries/keys, H heads/KV heads and D dim/V's dim: 8,1/4096,32/8,128",
+    )
+    parser.add_argument("--arch", type=calls.architecture, help="a card that need not be here, such as sm_86")
+    parser.add_argument("--dtype", choices=calls.DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
+    parser.add_argument("--causal", action="store_true", help="hide later keys")
+    parser.add_argument("--window", type=_window, metavar="LEFT,RIGHT", help="an empty side is unbounded")
+    parser.add_argument("--backward", action="store_true", help="gradients will be needed")
+    parser.add_argument(
+        "--with",
+        dest="features",
+        type=calls.features,
+        default="plain",
+        metavar="FEATURE,...",
+        help=f"any of {', '.join(calls.FEATURES)} and page=N",
+    )
+    parser.add_argument("--backend", choices=dispatch.NAMES, help="ask this one alone")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if no back end would run it."""
+    gpu = arguments.arch
+    here = contextlib.nullcontext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    with devices.imagine(gpu) if gpu else here as device:
+
+        def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return torch.empty((), dtype=dtype, device=device).expand(shape)  # no choice depends on strides
+
+        dtype = calls.DTYPES[arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
+        features = arguments.features._replace(gradients=arguments.backward)
+        tensors, options = calls.arguments_of(arguments.shape, dtype, features, device, new)
+        try:
+            found = ud.explain(
+                *tensors, **options, causal=arguments.causal, window=arguments.window, backend=arguments.backend
+            )
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise UsageError(str(error)) from None
+    if gpu:
+        cudnn = ".".join(map(str, gpu.cudnn))
+        print(f"Assuming {gpu.name} ({gpu.architecture}), cuDNN {cudnn}, and the NVRTC and Triton installed here")
+    print(found)
+    return int(found.backend is None)
+
+
+def _window(text: str) -> tuple[int | None, ...]:
+    if not re.fullmatch(r"\d*,\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two sides such as 1024,0")
+    return tuple(int(side) if side else None for side in text.split(","))

@@ -1,0 +1,103 @@
+"""Compile kernels into the cache ahead of time. Needs no GPU."""
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from undivided import devices, jit
+from undivided.backends import builds
+from undivided.backends.builds import Features
+from undivided.cli import calls, compiling
+from undivided.cli.compiling import Job
+from undivided.cli.errors import UsageError
+from undivided.devices import Gpu
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch", type=calls.architecture, nargs="+", help="such as sm_80 sm_90 (default: those of the GPUs here)"
+    )
+    parser.add_argument("--dtype", choices=calls.DTYPES, nargs="+", default=["bfloat16"], help="default: bfloat16")
+    parser.add_argument(
+        "--head-size",
+        type=calls.pair,
+        nargs="+",
+        default=[(64, 64), (128, 128)],
+        metavar="D",
+        help="192/128 gives V its own (default: 64 128)",
+    )
+    parser.add_argument(
+        "--group",
+        type=calls.positive,
+        nargs="+",
+        default=[1],
+        metavar="N",
+        help="query heads for each KV head (default: 1)",
+    )
+    parser.add_argument(
+        "--with",
+        dest="kinds",
+        type=calls.features,
+        nargs="+",
+        default=[calls.features("plain")],
+        metavar="FEATURE,...",
+        help=f"kinds of call, each plain (the default) or a list of {', '.join(calls.FEATURES)} and page=N",
+    )
+    parser.add_argument("--inference", action="store_true", help="leave out the kernels for gradients")
+    parser.add_argument(
+        "--backend", choices=builds.COMPILED, help="default: for each kind of call, the first that takes it"
+    )
+    parser.add_argument(
+        "--jobs", type=calls.positive, default=compiling.DEFAULT_JOBS, metavar="N", help="default: %(default)s"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if a kernel failed."""
+    jobs = plan(arguments)
+    folder = jit.directory()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder} ({error.strerror}): set UNDIVIDED_CACHE_DIR") from None
+    failures = compiling.compile_all(jobs, arguments.jobs)
+    print(f"{len(jobs) - failures} of {len(jobs)} kernels are ready in {folder}")
+    return int(failures > 0)
+
+
+def plan(arguments: argparse.Namespace) -> list[Job]:
+    gpus = arguments.arch or [devices.describe(torch.device("cuda", n)) for n in range(torch.cuda.device_count())]
+    if not gpus:
+        raise UsageError(f"there is no GPU here, so --arch must name some of {', '.join(devices.ARCHITECTURES)}")
+    backends = [arguments.backend] if arguments.backend else builds.COMPILED
+    # Apart, because a back end may take a call only without gradients.
+    gradients = [False] if arguments.inference else [False, True]
+    kinds = [
+        kind._replace(group=group, gradients=needed)
+        for kind, group, needed in itertools.product(arguments.kinds, arguments.group, gradients)
+    ]
+    found = {
+        (job.backend, job.gpu.capability, job.build.name): job
+        for request in itertools.product(gpus, arguments.dtype, arguments.head_size, kinds)
+        for job in _of_first_taker(backends, *request)
+    }
+    return [*found.values()]
+
+
+def _of_first_taker(
+    backends: Sequence[str], gpu: Gpu, dtype: str, sizes: tuple[int, int], kind: Features
+) -> Iterator[Job]:
+    reasons = []
+    for name in backends:
+        obstacle = "needs an NVIDIA GPU" if gpu.rocm else builds.obstacle(name, gpu.capability)
+        if not obstacle:
+            offered = [*builds.ahead(name).builds(gpu.capability, [calls.DTYPES[dtype]], [sizes], False, kind)]
+            if offered:
+                return (Job(name, gpu, build) for build in offered)
+        reasons.append(f"\n  {name}: {obstacle or 'does not take it, and `undivided explain` says why'}")
+    call = f"{dtype} at head size {sizes[0]}/{sizes[1]}{' with gradients (see --inference)' * kind.gradients}"
+    raise UsageError(f"there are no kernels for {call} on {gpu.architecture}{''.join(reasons)}")
