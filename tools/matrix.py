@@ -1,0 +1,111 @@
+"""Compiles every kind of kernel with every supported compiler. Needs no GPU.
+
+It fails on a compiler's error or crash, on too much shared memory, and on a spill or a serialised wgmma in a Hopper
+kernel. Each compiler is installed under build/ at its first use.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+from environments import python_with
+
+
+def _nvrtc(release: str) -> tuple[str, ...]:
+    return f"cuda-bindings=={release}.*", f"nvidia-cuda-nvrtc{'-cu12' * release.startswith('12.')}=={release}.*"
+
+
+TOOLCHAINS = {f"nvrtc-{release}": _nvrtc(release) for release in ("12.8", "12.9", "13.0", "13.2")} | {
+    "nvrtc-newest": ("cuda-bindings", "nvidia-cuda-nvrtc"),
+    "triton-3.5": ("triton==3.5.0",),
+    "triton-newest": ("triton",),
+}
+INSTALLED = ("nvrtc-installed", "triton-installed")
+ARCHITECTURES = [f"sm_{number}" for number in (80, 86, 89, 90, 100, 103, 110, 120, 121)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "toolchains",
+        nargs="*",
+        default=[*TOOLCHAINS],
+        metavar="TOOLCHAIN",
+        help=f"default: {' '.join(TOOLCHAINS)}; {' and '.join(INSTALLED)} download nothing",
+    )
+    parser.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
+    parser.add_argument("--match", type=re.compile, default="", metavar="REGEX", help="only kernels of such a name")
+    parser.add_argument("--part", type=_part, default="1/1", metavar="I/N", help="every Nth kernel from the Ith on")
+    parser.add_argument("--jobs", type=int, default=0, metavar="N", help="default: one for each core")
+    parser.add_argument("--inside", help=argparse.SUPPRESS)  # the toolchain in whose environment this process runs
+    arguments = parser.parse_args()
+    if unknown := set(arguments.toolchains) - {*TOOLCHAINS, *INSTALLED}:
+        parser.error(f"no toolchain {min(unknown)!r}; choose from {', '.join((*TOOLCHAINS, *INSTALLED))}")
+    if arguments.inside:
+        return _compile(arguments.inside, arguments)
+
+    failed = []
+    for name in arguments.toolchains:
+        python = sys.executable if name in INSTALLED else python_with(*TOOLCHAINS[name])
+        with tempfile.TemporaryDirectory() as cache:
+            variables = os.environ | {"UNDIVIDED_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+            if subprocess.call([python, __file__, f"--inside={name}", *sys.argv[1:]], env=variables):
+                failed.append(name)
+    print(f"Failed: {', '.join(failed)}" if failed else "All passed")
+    return int(bool(failed))
+
+
+def _part(text: str) -> slice:
+    first, step = map(int, text.split("/"))
+    if not 1 <= first <= step:
+        raise ValueError(text)
+    return slice(first - 1, None, step)
+
+
+def _compile(toolchain: str, arguments: argparse.Namespace) -> int:
+    import torch
+
+    from undivided import devices
+    from undivided.backends import builds, triton
+    from undivided.cli import compiling
+
+    started = time.monotonic()
+    compiler, release = toolchain.split("-")
+    if compiler == "nvrtc":
+        backend, version, dtypes, head_sizes = "hopper", _nvrtc_version(), [], []
+    else:
+        backend, version, dtypes, head_sizes = "triton", triton.version(), [torch.bfloat16], [(128, 128)]
+    title = "{} {}.{}".format(compiler, *version)
+    if release[0].isdigit() and title != f"{compiler} {release}":
+        raise SystemExit(f"{title} was loaded in place of {release}: use a CPU build of PyTorch, which loads none")
+
+    print(f"\n{title}")
+    jobs = []
+    for gpu in map(devices.typical, arguments.arch):
+        if backend == "hopper" and not gpu.is_hopper:
+            continue
+        if obstacle := builds.obstacle(backend, gpu.capability):
+            print(f"{gpu.architecture} is left out, as in a real call: {obstacle}")
+            continue
+        offered = {
+            build.name: build for build in builds.ahead(backend).builds(gpu.capability, dtypes, head_sizes, True)
+        }
+        jobs += [compiling.Job(backend, gpu, build) for name, build in offered.items() if arguments.match.search(name)]
+    chosen = jobs[arguments.part]
+    failures = compiling.compile_all(chosen, arguments.jobs or compiling.DEFAULT_JOBS, strict=True)
+    print(f"{title}: {failures} failed of {len(chosen)} compiled of {len(jobs)}, in {time.monotonic() - started:.0f} s")
+    return int(failures > 0)
+
+
+def _nvrtc_version() -> tuple[int, int]:
+    from undivided.jit import compiler
+
+    return compiler.version()
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
