@@ -100,11 +100,10 @@ def rotated(
     """Unless the call is `ordered` by causal, a window or chunks, all queries of a sequence take its first position."""
     if cos is None and sin is None:
         return tokens
-    if cos is None or sin is None or tokens.k is None:
+    q, k, v, cu_q, cu_k = tokens
+    if cos is None or sin is None or k is None:
         missing = "rotary_cos" if cos is None else "rotary_sin" if sin is None else "k"
         raise ValueError(f"rotary_cos, rotary_sin, k and v must be given together, got no {missing}")
-    q, k, v, cu_q, cu_k = tokens
-    assert k is not None
     q = _rotary.rotate(q, cos, sin, _rotary.positions(q, starts, cu_q, ordered), interleaved, "rotary_")
     k = _rotary.rotate(k, cos, sin, _rotary.positions(k, starts, cu_k), interleaved, "rotary_")
     return Tokens(q, k, v, cu_q, cu_k)
@@ -141,8 +140,11 @@ def attend(tokens: Tokens, cache: Cache, options: Options, chunk: int = 0, max_s
             function, options = ud.attention_varlen, {**options, **_flash.bounds(max_seqlen_q, None)}
             options |= {"cu_seqlens_q": cu_q, "kv_lengths": after, "block_table": rows}
         if k is not None:
+            # Wrong arguments must raise before the write. `explain` finds all but wrong values, and one head those.
             if not torch.compiler.is_compiling():
-                ud.explain(q, k_cache, v_cache, **options)  # wrong arguments must raise before the write
+                ud.explain(q, k_cache, v_cache, **options)
+            if _flash.readable(q):
+                function(*(x[..., :1, :] for x in (q, k_cache, v_cache)), **options | {"descale": None})
             _write(tokens, cache, rows, options.get("descale"))
         return function(q, k_cache, v_cache, **options)
 
