@@ -1,0 +1,199 @@
+"""PyTorch's `scaled_dot_product_attention`, and a block within which existing models use it."""
+
+import contextlib
+import math
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import undivided as ud
+
+__all__ = ["override_sdpa", "scaled_dot_product_attention"]
+
+_Causal = bool | Literal["top_left"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention` on Undivided's back ends.
+
+    Args:
+        query: (..., heads, Sq, dim), or a jagged nested tensor. The leading axes of the three inputs broadcast.
+        key: (..., kv heads, Sk, dim).
+        value: (..., kv heads, Sk, V's dim).
+        attn_mask: Booleans that are True where visible, floats to add to the scores, or a `CausalBias`.
+        dropout_p: The probability of dropping a weight, in evaluation too.
+        is_causal: Shows key j to query i if j <= i, whatever the lengths.
+        scale: By default 1 / sqrt(dim).
+        enable_gqa: Lets key and value have any number of heads that divides query's.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        _check_input(name, x, query)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    dropout = dropout_p if dropout_p < 1 else 0.0
+    causal: _Causal = "top_left" if is_causal else False
+    if query.is_nested:
+        if attn_mask is not None:
+            raise ValueError("attn_mask must be None with nested tensors, got a mask")
+        out = _jagged(query, key, value, enable_gqa, causal=causal, scale=scale, dropout=dropout)
+    else:
+        if attn_mask is not None and _is_causal_bias(attn_mask):
+            causal, attn_mask = _alignment(attn_mask, is_causal, query.shape[-2], key.shape[-2]), None
+        out = _dense(query, key, value, attn_mask, enable_gqa, causal=causal, scale=scale, dropout=dropout)
+    return out if dropout_p < 1 else out * 0
+
+
+@contextlib.contextmanager
+def override_sdpa() -> Iterator[None]:
+    """Within this block and on this thread, PyTorch's `scaled_dot_product_attention` is the one of this module.
+
+    That covers `nn.MultiheadAttention` and the layers built on it, and whatever a backward pass that starts within
+    the block recomputes.
+    """
+    with _Override():
+        yield
+
+
+def _check_input(name: str, x: object, query: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.is_nested or query.is_nested:
+        if x.layout != torch.jagged or not query.is_nested or x.ndim != 4 or x.lengths() is not None:  # type: ignore[attr-defined]
+            raise ValueError(f"with nested tensors, {name} must be a jagged (batch, heads, seq, dim) without holes")
+    elif type(x) is not Tensor and hasattr(x, "__tensor_flatten__"):
+        raise TypeError(f"{name} must be a plain tensor, got {type(x).__name__}; pass the tensor that it wraps")
+    elif x.ndim < 2:
+        raise ValueError(f"{name} must have shape (..., seq, dim), got {tuple(x.shape)}")
+
+
+def _is_causal_bias(attn_mask: object) -> bool:
+    if type(attn_mask) is Tensor:
+        return False
+    from torch.nn.attention.bias import CausalBias  # importing it loads the compiler
+
+    return isinstance(attn_mask, CausalBias)
+
+
+def _alignment(bias: Any, is_causal: bool, seq_q: int, seq_k: int) -> _Causal:
+    if is_causal:
+        raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
+    sizes = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:  # PyTorch looks no further at these sizes
+        return "top_left"
+    if sizes != (seq_q, seq_k):
+        raise ValueError(f"attn_mask must be a CausalBias for the lengths {(seq_q, seq_k)}, got one for {sizes}")
+    return True
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, enable_gqa: bool, **options: Any) -> Tensor:
+    rank = max(q.ndim, k.ndim, v.ndim)
+    if rank < 4 or q.shape[:-2] != k.shape[:-2] or k.shape[:-2] != v.shape[:-2]:
+        q, k, v = _broadcast([x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v)], enable_gqa)
+    if attn_mask is not None:
+        if not isinstance(attn_mask, Tensor) or not (attn_mask.dtype == torch.bool or attn_mask.is_floating_point()):
+            got = attn_mask.dtype if isinstance(attn_mask, Tensor) else type(attn_mask).__name__
+            raise TypeError(f"attn_mask must be a boolean or floating-point tensor, got {got}")
+        full, shape = (*q.shape[:-1], k.shape[-2])[-rank:], tuple(attn_mask.shape)
+        if len(shape) > rank or any(a != 1 and a != b for a, b in zip(shape[::-1], full[::-1], strict=False)):
+            raise ValueError(f"attn_mask must broadcast to (..., Sq, Sk) = {full}, got {shape}")
+        options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    # PyTorch's fused kernels lay the output out as the query is, and models count on that to join the heads in a view.
+    if q.stride(-3) < q.stride(-2):
+        out = ud.attention(q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2), **options).transpose(-3, -2)
+    else:
+        out = ud.attention(q, k, v, layout="bhsd", **options)
+    return out if rank >= 4 else out.view(out.shape[-rank:])
+
+
+def _broadcast(qkv: Sequence[Tensor], enable_gqa: bool) -> list[Tensor]:
+    """With one batch shape, and as many heads in K as in V."""
+    heads, k_heads, v_heads = [x.shape[-3] for x in qkv]
+    if not enable_gqa and heads == 1:
+        heads = max(k_heads, v_heads)
+    _check_heads(heads, k_heads, v_heads, enable_gqa)
+    batch = [
+        sizes[0] if sizes[0] != 1 else sizes[1] if sizes[1] != 1 else sizes[2]
+        for sizes in zip(*[x.shape[:-3] for x in qkv], strict=True)
+    ]
+    if any(size != 1 and size != full for x in qkv for size, full in zip(x.shape, batch, strict=False)):
+        raise ValueError(f"the batch axes of query, key and value must broadcast, got {[tuple(x.shape) for x in qkv]}")
+    kv_heads = k_heads if k_heads == v_heads else math.lcm(k_heads, v_heads)
+    result = []
+    for x, wanted in zip(qkv, (heads, kv_heads, kv_heads), strict=True):
+        if x.shape[-3] != 1 and x.shape[-3] != wanted:
+            x = x.repeat_interleave(wanted // x.shape[-3], dim=-3)
+        result.append(x if x.shape[:-2] == (*batch, wanted) else x.expand(*batch, wanted, -1, -1))
+    return result
+
+
+def _check_heads(heads: int, k_heads: int, v_heads: int, enable_gqa: bool) -> None:
+    for name, count in (("key", k_heads), ("value", v_heads)):
+        if count != heads and count != 1 and not (enable_gqa and count > 0 and heads % count == 0):
+            raise ValueError(
+                f"{name} must have the {heads} heads of query, or 1, or with enable_gqa=True a divisor, got {count}"
+            )
+
+
+def _jagged(q: Any, k: Any, v: Any, enable_gqa: bool, **options: Any) -> Tensor:
+    _check_heads(q.shape[1], k.shape[1], v.shape[1], enable_gqa)
+    if not all(isinstance(x.shape[2], torch.SymInt) for x in (q, k, v)) or k.shape[2] != v.shape[2]:
+        shapes = [tuple(x.shape) for x in (q, k, v)]
+        raise ValueError(f"query, key and value must be ragged in axis 2, and key and value alike, got {shapes}")
+    out = ud.attention_varlen(*[x.transpose(1, 2).values() for x in (q, k, v)], q.offsets(), k.offsets(), **options)
+    return torch.nested.nested_tensor_from_jagged(out, q.offsets()).transpose(1, 2)
+
+
+def _without_hand_over(function: Any) -> Callable[..., Any]:
+    """A copy that runs its own body under a mode, where the original would hand itself to that mode again.
+
+    `torch.overrides.redispatch_function` does this in recent versions of PyTorch, but not in all that are supported.
+    """
+    names = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    del names["__name__"]  # or the compiler would look these up in the original's module
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+# A mode is switched off within a function that it intercepts. These may reach attention, so it must come back on.
+_CALLERS = {
+    function: _without_hand_over(function)
+    for function in (F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
+
+
+class _Override(TorchFunctionMode):
+    """Under any mode, `nn.MultiheadAttention` and `nn.TransformerEncoder` leave their fused inference paths alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._C._nn.scaled_dot_product_attention:
+            return scaled_dot_product_attention(*args, **kwargs)
+        if func is Tensor.unflatten and torch.compiler.is_dynamo_compiling():
+            func = torch.unflatten  # under a mode, torch 2.9 to 2.13 cannot trace the method's call of super()
+        if func not in _CALLERS:
+            return func(*args, **kwargs)
+        if kwargs.get("need_weights") and not torch.compiler.is_compiling():
+            warnings.warn(
+                "MultiheadAttention stores every weight and does not use Undivided with need_weights=True, its "
+                "default; pass need_weights=False",
+                stacklevel=1,
+            )
+        with self:
+            return _CALLERS[func](*args, **kwargs)

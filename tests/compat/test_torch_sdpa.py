@@ -1,0 +1,307 @@
+"""`undivided.compat.torch` against PyTorch's math kernel, and models under `override_sdpa` against themselves."""
+
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as imported_early
+from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+import undivided as ud
+from undivided import ops
+from undivided.compat.torch import override_sdpa, scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    """The problems that reached one of our back ends."""
+    torch.manual_seed(0)
+    problems, forward = [], ops.forward
+    monkeypatch.setattr(ops, "forward", lambda problem, names: problems.append(problem) or forward(problem, names))
+    return problems
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def with_gradients(out, inputs):
+    weights = torch.linspace(-1, 1, out.numel()).view(out.shape).to(out)
+    return out, *torch.autograd.grad(out, list(inputs), weights)
+
+
+def check(ran, inputs, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = with_gradients(F.scaled_dot_product_attention(*inputs, **options), inputs)
+    assert not ran
+    assert_close(with_gradients(scaled_dot_product_attention(*inputs, **options), inputs), expected)
+    assert len(ran) == 1
+
+
+PLAIN = (2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 6)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("shapes", "enable_gqa"),
+    [
+        (PLAIN, False),
+        (((2, 4, 9, 8), (2, 4, 3, 8), (2, 4, 3, 8)), False),
+        (((2, 4, 1, 8), (2, 4, 7, 8), (2, 4, 7, 8)), False),
+        (((5, 8), (7, 8), (7, 6)), False),
+        (((3, 5, 8), (3, 7, 8), (3, 7, 6)), False),
+        (((2, 3, 4, 5, 8), (2, 1, 4, 7, 8), (3, 4, 7, 8)), False),
+        (((1, 4, 5, 8), (2, 1, 7, 8), (2, 4, 7, 8)), False),
+        (((5, 8), (2, 4, 7, 8), (2, 4, 7, 8)), False),
+        (((2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)), True),
+        (((2, 6, 5, 8), (2, 2, 7, 8), (2, 3, 7, 8)), True),
+        (((6, 5, 8), (2, 7, 8), (2, 7, 8)), True),
+    ],
+)
+def test_shapes(ran, shapes, enable_gqa, is_causal):
+    check(ran, leaves(*shapes), is_causal=is_causal, enable_gqa=enable_gqa, scale=0.3 if is_causal else None)
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (2, 1, 1, 7), (4, 5, 7), (2, 4, 5, 1)])
+@pytest.mark.parametrize("additive", [False, True])
+def test_masks_and_rows_that_see_nothing(ran, shape, additive):
+    mask = torch.rand(shape) < 0.6
+    mask[0] = False
+    if additive:
+        mask = torch.randn(shape, dtype=torch.float64).masked_fill(~mask, -torch.inf)
+    check(ran, leaves(*PLAIN), attn_mask=mask)
+
+
+def test_a_mask_gets_its_gradient(ran):
+    check(ran, leaves(*PLAIN, (4, 5, 7)))
+
+
+def test_a_mask_and_is_causal_both_apply():
+    q, k, v = leaves(*PLAIN)
+    mask = torch.rand(5, 7) < 0.7
+    expected = F.scaled_dot_product_attention(q, k, v, mask.tril())
+    assert_close(scaled_dot_product_attention(q, k, v, mask, is_causal=True), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize("seq_q", [5, 7, 9])
+def test_causal_bias_stays_implicit(ran, make, seq_q):
+    inputs, bias = leaves((2, 4, seq_q, 8), *PLAIN[1:]), make(seq_q, 7)
+    check(ran, inputs, attn_mask=bias)
+    with override_sdpa():
+        out = imported_early(*inputs, attn_mask=bias)
+    assert_close(out, imported_early(*inputs, attn_mask=bias))
+    assert [(problem.mask, problem.bias) for problem in ran] == [(None, None)] * 2
+
+
+def test_dropout():
+    q, k = leaves((8, 4, 16, 8), (8, 4, 16, 8))
+    v = torch.eye(16).to(q).expand(8, 4, 16, 16)
+    weights, dropped = (scaled_dot_product_attention(q, k, v, dropout_p=p) for p in (0, 0.25))
+    assert_close(dropped, weights * (dropped != 0) / 0.75, rtol=0.01, atol=0)
+    assert 0.2 < (dropped == 0).double().mean() < 0.3
+    assert not any(x.any() for x in with_gradients(scaled_dot_product_attention(q, k, v, dropout_p=1.0), (q, k)))
+
+
+@pytest.mark.parametrize("q", [torch.randn(2, 4, 5, 8), torch.randn(2, 5, 4, 8).transpose(1, 2)])
+def test_the_output_is_laid_out_as_pytorchs(q):
+    assert scaled_dot_product_attention(q, q, q).stride() == F.scaled_dot_product_attention(q, q, q).stride()
+
+
+def test_jagged_tensors():
+    queries, keys = leaves((3, 2, 8), (6, 2, 8)), leaves((4, 2, 8), (5, 2, 8))
+    q, k = (torch.nested.as_nested_tensor(x, layout=torch.jagged).transpose(1, 2) for x in (queries, keys))
+    out = scaled_dot_product_attention(q, k, k, is_causal=True)
+    assert out.shape == q.shape
+    alone = [
+        F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (a, b, b)), is_causal=True).transpose(0, 1)
+        for a, b in zip(queries, keys, strict=True)
+    ]
+    inputs = queries + keys
+    assert_close(with_gradients(out.transpose(1, 2).values(), inputs), with_gradients(torch.cat(alone), inputs))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"key": torch.zeros(2, 2, 7, 8)}, ValueError, "key must have the 4 heads.*enable_gqa"),
+        ({"value": torch.zeros(2, 3, 7, 8), "enable_gqa": True}, ValueError, "value must have the 4 heads"),
+        ({"key": torch.zeros(3, 4, 7, 8)}, ValueError, "batch axes of query, key and value"),
+        ({"query": torch.zeros(8)}, ValueError, "query must have shape"),
+        ({"value": None}, TypeError, "value must be a tensor"),
+        ({"attn_mask": torch.zeros(5, 7, dtype=torch.int64)}, TypeError, "attn_mask must be a boolean or floating"),
+        ({"attn_mask": torch.zeros(7, 5)}, ValueError, "attn_mask must broadcast"),
+        ({"attn_mask": causal_lower_right(4, 7)}, ValueError, "attn_mask must be a CausalBias for"),
+        ({"attn_mask": causal_lower_right(5, 7), "is_causal": True}, ValueError, "is_causal must be False"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p must be between"),
+    ],
+)
+def test_errors(options, error, message):
+    inputs = dict(zip(("query", "key", "value"), map(torch.zeros, PLAIN), strict=True))
+    with pytest.raises(error, match=message):
+        scaled_dot_product_attention(**inputs | options)
+
+
+def test_the_override_ends_with_its_block_and_keeps_to_its_thread(ran):
+    q = torch.randn(1, 2, 5, 8)
+    with override_sdpa():
+        with override_sdpa():
+            imported_early(query=q, key=q, value=q)
+        F.scaled_dot_product_attention(q, q, q)
+        thread = threading.Thread(target=imported_early, args=(q, q, q))
+        thread.start()
+        thread.join()
+    with pytest.raises(ValueError, match="dropout_p"), override_sdpa():
+        imported_early(q, q, q, dropout_p=2.0)
+    imported_early(q, q, q)
+    assert len(ran) == 2
+
+
+PADDING = torch.arange(6) >= torch.tensor([[6], [4]])
+FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"key_padding_mask": PADDING}, {"attn_mask": FUTURE, "is_causal": True}, {"attn_mask": FUTURE.mT}],
+    ids=["plain", "padding", "causal", "mask"],
+)
+def test_multihead_attention(ran, options):
+    module, (x,) = nn.MultiheadAttention(16, 2, batch_first=True).double(), leaves((2, 6, 16))
+
+    def run():
+        return with_gradients(module(x, x, x, need_weights=False, **options)[0], [x, *module.parameters()])
+
+    with override_sdpa():
+        actual = run()
+    assert_close(actual, run())
+    assert len(ran) == 1
+
+
+def test_multihead_attention_says_when_it_needs_the_weights(ran):
+    module, x = nn.MultiheadAttention(16, 2), torch.randn(6, 2, 16)
+    with override_sdpa(), pytest.warns(UserWarning, match="need_weights"):
+        actual = module(x, x, x)
+    assert_close(actual, module(x, x, x))
+    assert not ran
+
+
+def encoder(dropout=0.0, width=16):
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 2, 32, dropout, batch_first=True), 2)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("fused", ["_native_multi_head_attention", "_transformer_encoder_layer_fwd"])
+def test_inference_fast_paths(ran, monkeypatch, fused):
+    model, x, calls, kernel = encoder().eval(), torch.randn(2, 6, 16), [], getattr(torch, fused)
+    monkeypatch.setattr(torch, fused, lambda *args: calls.append(fused) or kernel(*args))
+
+    @torch.inference_mode()
+    def run():
+        if "encoder" in fused:
+            return model(x, src_key_padding_mask=PADDING)[~PADDING]
+        return [layer.self_attn(x, x, x, PADDING, need_weights=False)[0] for layer in model.layers]
+
+    with override_sdpa():
+        actual = run()
+    assert (len(ran), len(calls)) == (2, 0)
+    assert_close(actual, run())
+    assert (len(ran), len(calls)) == (2, 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("reentrant", "backward"),
+    [
+        (True, torch.Tensor.backward),
+        (False, torch.Tensor.backward),
+        (True, torch.autograd.backward),
+        (False, None),
+    ],
+)
+def test_checkpointing_recomputes_with_the_same_dropout(ran, reentrant, backward, device):
+    # On a GPU, backward runs on another thread. float32 keeps the two runs close there.
+    model, x = encoder(dropout=0.3).to(device), torch.randn(2, 6, 16, device=device, requires_grad=True)
+
+    def gradient(function):
+        torch.manual_seed(1)
+        x.grad = None
+        with override_sdpa():
+            loss = function(x)[..., 0].sum()
+            return torch.autograd.grad(loss, x)[0] if backward is None else backward(loss) or x.grad
+
+    expected = gradient(model)
+    assert_close(gradient(lambda x: checkpoint(model, x, use_reentrant=reentrant)), expected)
+    assert len(ran) == 2 + 4
+
+
+def test_checkpointing_notices_a_backward_outside_the_block():
+    with override_sdpa():
+        out = checkpoint(encoder(), torch.randn(2, 6, 16), use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        out.sum().backward()
+
+
+def test_a_compiled_model_follows_the_block(ran):
+    model, x = encoder().layers[0], torch.randn(2, 6, 16)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    expected = model(x)
+    for block, calls in ((nullcontext, 0), (override_sdpa, 1), (nullcontext, 1)):
+        with block():
+            actual = compiled(x)
+        assert_close(actual, expected)
+        assert len(ran) == calls
+
+
+def test_a_diffusers_transformer(ran):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+    model.enable_gradient_checkpointing()
+    inputs = {
+        "hidden_states": torch.randn(2, 16, 4),
+        "encoder_hidden_states": torch.randn(2, 5, 8),
+        "pooled_projections": torch.randn(2, 8),
+        "timestep": torch.tensor([0.2, 0.7]),
+        "img_ids": torch.randn(16, 3),
+        "txt_ids": torch.zeros(5, 3),
+    }
+    with override_sdpa():
+        actual = with_gradients(model(**inputs).sample, model.parameters())
+    assert_close(actual, with_gradients(model(**inputs).sample, model.parameters()), rtol=1e-4, atol=1e-4)
+    assert len(ran) == 4
+
+
+@pytest.mark.gpu
+def test_an_encoder_under_autocast_on_hopper(ran):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    model, x = encoder(width=128).cuda(), torch.randn(2, 200, 128, device="cuda", requires_grad=True)
+    padding = (torch.arange(200) >= torch.tensor([[200], [77]])).cuda()
+
+    def run():
+        return with_gradients(model(x, src_key_padding_mask=padding), [x])
+
+    exact = run()
+    with torch.autocast("cuda", torch.bfloat16):
+        theirs = run()
+        with ud.use_backends("hopper"), override_sdpa():
+            ours = run()
+    assert len(ran) == 2
+    for a, b, c in zip(ours, theirs, exact, strict=True):
+        assert (a - c).norm() <= 2 * (b - c).norm()
