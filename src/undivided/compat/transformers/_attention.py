@@ -1,0 +1,113 @@
+"""The attention function, which transformers calls in every layer. It never reads a tensor's values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import undivided as ud
+from undivided.compat.transformers._plan import Plan, Window
+
+# Models pass on whatever keywords they get, so only those known to change the result can be refused.
+_UNSUPPORTED = {
+    "output_attentions": "attention weights",
+    "head_mask": "masks on the weights",
+    "indices": "keys chosen for each query",
+    "block_indices": "keys chosen for each query",
+    "sinks": "sinks for each token",
+    "read_index": "continuous batching",
+    "block_table": "continuous batching",
+}
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Plan | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | Window | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, seq, dim) and returns (batch, Sq, heads, V's dim).
+
+    As under "eager" and "sdpa", a mask says everything: `is_causal` and `sliding_window` count only without one.
+    """
+    for name, feature in _UNSUPPORTED.items():
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f'{name} cannot be used: attn_implementation="undivided" has no {feature}; use "eager"')
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learned queries
+        q = q.expand(k.shape[0], -1, -1, -1)
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    options["deterministic"] = deterministic or None  # a model's default of False must not overrule PyTorch's switch
+
+    shape = q.shape[0], 1, q.shape[1], k.shape[1]
+    mask, bias = None, position_bias
+    if isinstance(attention_mask, Plan):
+        plan = _checked(attention_mask, shape).on(q.device)
+    elif attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        plan = Plan(shape, q.device, _window(sliding_window, causal), {}, ())
+    else:
+        plan = Plan(shape, q.device, (None, None), {}, ())
+        mask, bias = _dense(attention_mask, bias)
+
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if not isinstance(cu_seq_lens_q, Tensor) or not isinstance(cu_seq_lens_k, Tensor):
+            got = f"{type(cu_seq_lens_q).__name__} and {type(cu_seq_lens_k).__name__}"
+            raise TypeError(f"cu_seq_lens_q and cu_seq_lens_k must both be tensors or both None, got {got}")
+        if mask is not None:
+            raise ValueError("cu_seq_lens_q must be None with a boolean attention_mask of four axes, got offsets")
+        if plan.window != (None, None) and shape[2] != shape[3] and attention_mask is not None:
+            raise ValueError(
+                f"cu_seq_lens_q must be None once a cache holds other tokens, got it with {shape[2]} queries and "
+                f"{shape[3]} keys; pass use_cache=False"
+            )
+        if plan.mask is None and not plan.positions and bias is None:
+            tokens = [x.flatten(0, 1) for x in (q, k, v)]
+            offsets = [x.to(q.device) for x in (cu_seq_lens_q, cu_seq_lens_k)]
+            out = ud.attention_varlen(*tokens, *offsets, window=plan.window, **options)
+            return out.unflatten(0, q.shape[:2]), None
+        plan = plan.packed(cu_seq_lens_q, cu_seq_lens_k)
+    options |= plan.positions
+    return ud.attention(
+        q, k, v, window=plan.window, mask=plan.mask if mask is None else mask, bias=bias, **options
+    ), None
+
+
+def _checked(plan: Plan, shape: tuple[int, int, int, int]) -> Plan:
+    banded = plan.window != (None, None)
+    if (banded and plan.shape[2] != shape[2]) or ((banded or plan.positions) and plan.shape[3] != shape[3]):
+        raise ValueError(f"attention_mask must be planned for the lengths {shape[2:]}, got one for {plan.shape[2:]}")
+    return plan
+
+
+def _window(sliding_window: int | Window | None, causal: bool) -> Window:
+    """A single size counts the query itself."""
+    if isinstance(sliding_window, (tuple, list)):
+        left, right = sliding_window
+    else:
+        left = right = None if sliding_window is None else sliding_window - 1
+    return left, 0 if causal else right
+
+
+def _dense(attention_mask: object, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The mask and the bias, given a mask that the caller or the model has built."""
+    if isinstance(attention_mask, Tensor):
+        if attention_mask.dtype == torch.bool:
+            return attention_mask, bias
+        if attention_mask.is_floating_point():
+            return None, attention_mask if bias is None else attention_mask + bias
+    got = attention_mask.dtype if isinstance(attention_mask, Tensor) else type(attention_mask).__name__
+    raise TypeError(f"a finished attention_mask must be a boolean or floating-point tensor, got {got}")

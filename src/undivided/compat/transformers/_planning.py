@@ -1,0 +1,69 @@
+"""The mask function, which transformers calls once per forward for each kind of layer."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function
+from transformers.utils.import_utils import is_tracing
+
+from undivided import masks
+from undivided.compat.transformers._plan import Part, Plan
+from undivided.compat.transformers._rules import Grid, Rule, translate
+
+
+def plan_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Rule = causal_mask_function,
+    attention_mask: Tensor | Plan | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> Plan:
+    """Never None, which a model that has its own attention code would take for leave to see every key."""
+    if isinstance(attention_mask, Plan):  # `generate` plans ahead for a static cache
+        return attention_mask
+    device = torch.device(device)
+    # `generate` may compile this step, and would do so again whenever the plan changed its form.
+    steady = q_length == 1 and not allow_is_causal_skip and not allow_is_bidirectional_skip
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache advances it in place
+    grid = Grid(batch_size, q_length, kv_length, q_offset, kv_offset, device, use_vmap)
+    window, parts = translate(mask_function, grid)
+
+    positions: dict[str, Tensor | int] = {}
+    if attention_mask is not None:
+        positions, holes = _padding(attention_mask, grid, steady)
+        parts = [*parts, *holes]
+    if window != (None, None):
+        offset = q_offset - kv_offset
+        if isinstance(offset, Tensor) or steady:
+            positions["q_offset"] = torch.zeros(batch_size, dtype=torch.int32, device=device) + offset
+        elif "kv_lengths" in positions or offset != kv_length - q_length:
+            positions["q_offset"] = offset
+    return Plan((batch_size, 1, q_length, kv_length), device, window, positions, parts)
+
+
+def _padding(attention_mask: Tensor, grid: Grid, steady: bool) -> tuple[dict[str, Tensor | int], list[Part]]:
+    """Bounds where it lies at the ends, which takes one synchronisation to learn, and otherwise one flag a key."""
+    if attention_mask.ndim != 2:
+        shape = tuple(attention_mask.shape)
+        raise ValueError(f"attention_mask must have shape (batch, keys) or (batch, heads, Sq, Sk), got {shape}")
+    keys = attention_mask[:, grid.kv_offset : grid.kv_offset + grid.seq_k].bool()
+    keys = F.pad(keys, (0, grid.seq_k - keys.shape[1]))  # the unused slots of a static cache
+    if not is_tracing(keys):
+        starts = (keys.cumsum(-1) == 0).sum(-1, dtype=torch.int32)
+        ends = starts + keys.sum(-1, dtype=torch.int32)
+        later = keys & (torch.arange(grid.seq_k, device=keys.device) >= ends[:, None])
+        holes, left, right = torch.stack([later.any(), starts.any(), (ends < grid.seq_k).any()]).tolist()
+        if not holes:
+            bounds = ("kv_starts", starts, left), ("kv_lengths", ends, right)
+            return {name: bound for name, bound, needed in bounds if needed or steady}, []
+    return {}, [lambda device: masks.from_dense(keys[:, None, None, :].to(device))]

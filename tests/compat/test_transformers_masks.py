@@ -1,0 +1,179 @@
+"""The mask and attention functions of `undivided.compat.transformers`, against transformers' own dense masks."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+transformers = pytest.importorskip("transformers")
+
+from transformers import masking_utils as utils  # noqa: E402
+
+from undivided.compat.transformers import _rules, register  # noqa: E402
+
+register()
+attend = transformers.AttentionInterface()["undivided"]
+SEQ = 300
+TOKEN = torch.arange(SEQ)
+POSITIONS = torch.stack([TOKEN % 70, (TOKEN + 11) % 130])
+BATCHES = {
+    "plain": {},
+    "left": {"attention_mask": torch.tensor([[0], [37]]) <= TOKEN},
+    "right and empty": {"attention_mask": torch.tensor([[0], [201]]) > TOKEN},
+    "holes": {"attention_mask": torch.stack([TOKEN % 9 > 0, TOKEN > 4])},
+    "packed": {"position_ids": POSITIONS},
+}
+GROUPS = torch.where(TOKEN // 20 % 3 == 1, TOKEN // 20 % 2, -1).expand(2, -1)  # each group comes in several runs
+RULES = {
+    "causal": (utils.create_causal_mask, {}),
+    "both ways": (utils.create_bidirectional_mask, {}),
+    "window": (utils.create_sliding_window_causal_mask, {}),
+    "window both ways": (utils.create_bidirectional_sliding_window_mask, {}),
+    "chunks": (utils.create_chunked_causal_mask, {}),
+    "groups": (utils.create_sliding_window_causal_mask, {"block_sequence_ids": GROUPS}),
+    "prefix": (utils.create_causal_mask, {"or_mask_function": lambda b, h, i, j: j < torch.tensor([9, 50])[b]}),
+    "stripes": (utils.create_causal_mask, {"and_mask_function": lambda b, h, i, j: (i + j) % 3 == 0}),
+}
+
+
+def create(function, implementation, seq=SEQ, batch=2, cache=None, attention_mask=None, **options):
+    config = SimpleNamespace(_attn_implementation=implementation, sliding_window=24, attention_chunk_size=32)
+    embeds = torch.empty(batch, seq, 0)
+    if "bidirectional" in function.__name__:
+        return function(config, embeds, attention_mask, **options)
+    return function(config, embeds, attention_mask, cache, **options)
+
+
+def seen(mask, seq_q=SEQ, seq_k=SEQ, batch=2, module=None, **options):
+    """Which keys each query sees, read from the output."""
+    q, k = torch.zeros(batch, 1, seq_q, 8), torch.zeros(batch, 1, seq_k, 8)
+    return attend(module, q, k, torch.eye(seq_k).expand(batch, 1, -1, -1), mask, **options)[0][:, :, 0] > 0
+
+
+def visible(eager_mask, seq_q=SEQ, seq_k=SEQ):
+    return torch.ones(2, seq_q, seq_k, dtype=torch.bool) if eager_mask is None else eager_mask[:, 0] == 0
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("rule", RULES)
+def test_rules(rule, batch, monkeypatch):
+    monkeypatch.setattr(_rules, "_PAIRS_AT_ONCE", 2 * SEQ * 128)
+    function, options = RULES[rule]
+    plan, dense = (create(function, name, **options, **BATCHES[batch]) for name in ("undivided", "eager"))
+    assert torch.equal(seen(plan), visible(dense))
+    if rule != "stripes" and plan.mask is not None:
+        bits = plan.mask._stored.bits
+        assert bits is None or (batch == "holes" and bits.shape[-2] == 1)
+    if batch in ("plain", "left", "right and empty") and not options and rule != "chunks":
+        assert plan.mask is None
+
+
+@pytest.mark.parametrize("new", [1, 7, 270])
+@pytest.mark.parametrize("rule", ["causal", "window", "chunks", "groups", "prefix", "stripes"])
+@pytest.mark.parametrize("static", [False, True])
+def test_rules_after_a_cache(rule, new, static):
+    function, options = RULES[rule]
+    kind = {"window": "sliding", "groups": "sliding", "chunks": "chunked"}.get(rule, "full")
+    config = transformers.LlamaConfig(
+        num_hidden_layers=1, layer_types=[f"{kind}_attention"], sliding_window=24, attention_chunk_size=32
+    )
+    cache = transformers.StaticCache(config, SEQ + 20) if static else transformers.DynamicCache(config=config)
+    cache.update(*torch.zeros(2, 2, 1, SEQ - new, 8), 0)
+    plan, dense = (
+        create(function, name, new, 2, cache, **options, **BATCHES["left"]) for name in ("undivided", "eager")
+    )
+    keys, _ = cache.update(*torch.zeros(2, 2, 1, new, 8), 0)
+    assert torch.equal(seen(plan, new, keys.shape[2]), visible(dense))
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max([self.size, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result
+
+
+@pytest.mark.parametrize("rule", ["causal", "window", "chunks", "window both ways"])
+def test_planning_is_linear(rule):
+    token = torch.arange(2**16)[None]
+    for batch in ({"position_ids": token % 1000}, {"attention_mask": token > 5}, {"attention_mask": token % 7 > 0}):
+        with Largest() as largest:
+            create(RULES[rule][0], "undivided", 2**16, 1, **batch)
+        assert 2**16 <= largest.size <= 8 * 2**16
+
+
+def test_a_plan_follows_a_layer_to_its_device_without_reading_values():
+    q = torch.empty(2, 1, SEQ, 8, device="meta")
+    for rule in ("causal", "chunks"):
+        for batch in BATCHES.values():
+            plan = create(RULES[rule][0], "undivided", **batch)
+            assert attend(None, q, q, q, plan)[0].shape == (2, SEQ, 1, 8)
+            assert plan.on(q.device) is plan.on(q.device)
+
+
+@pytest.mark.parametrize("batch", ["plain", "left", "packed"])
+@pytest.mark.parametrize("rule", ["causal", "both ways", "window"])
+def test_offsets_count_through_the_batch(rule, batch):
+    offsets = torch.tensor([0, 100, 100, SEQ, SEQ + 45, 2 * SEQ - 10])
+    ids = torch.searchsorted(offsets, torch.arange(2 * SEQ), right=True).view(2, SEQ)
+    together = (ids[:, :, None] == ids[:, None, :]) & (ids < len(offsets))[:, None, :]
+    plan, dense = (create(RULES[rule][0], name, **BATCHES[batch]) for name in ("undivided", "eager"))
+    assert torch.equal(seen(plan, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets), visible(dense) & together)
+    assert plan.packed(offsets, offsets) is plan.packed(offsets, offsets)
+
+
+@pytest.mark.parametrize(
+    ("options", "left", "right"),
+    [
+        ({}, 9, 9),
+        ({"module": SimpleNamespace(is_causal=True)}, 9, 0),
+        ({"module": SimpleNamespace(is_causal=True), "is_causal": False, "sliding_window": 3}, 2, 2),
+        ({"is_causal": True, "sliding_window": 3}, 2, 0),
+        ({"sliding_window": (1, 3)}, 1, 3),
+    ],
+)
+def test_without_a_mask_the_keywords_decide(options, left, right):
+    assert torch.equal(seen(None, 8, 8, **options)[0], torch.ones(8, 8, dtype=torch.bool).tril(right).triu(-left))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_callers_own_mask_with_a_position_bias_and_shared_queries(additive):
+    q, (k, v), bias = torch.randn(1, 2, 6, 8), torch.randn(2, 3, 2, 6, 8), torch.randn(1, 2, 6, 6)
+    mask = (torch.rand(3, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    out, _ = attend(None, q, k, v, mask.float().log() if additive else mask, position_bias=bias, is_causal=True)
+    assert_close(out.transpose(1, 2), F.scaled_dot_product_attention(q, k, v, bias + mask.float().log()))
+
+
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_indices", "sinks", "read_index"])
+def test_what_cannot_be_honoured_is_named(name):
+    with pytest.raises(ValueError, match=f"^{name} cannot"):
+        seen(None, 4, 4, **{name: True if name == "output_attentions" else torch.zeros(4)})
+
+
+def test_bad_masks_and_offsets():
+    plan, offsets = create(utils.create_causal_mask, "undivided"), torch.tensor([0, 4, 8])
+    with pytest.raises(ValueError, match="attention_mask must be planned for the lengths"):
+        seen(plan, 4, 4)
+    with pytest.raises(TypeError, match="attention_mask must be a boolean or floating"):
+        seen(torch.ones(2, 4, dtype=torch.int64), 4, 4)
+    with pytest.raises(ValueError, match="attention_mask must have shape"):
+        create(utils.create_causal_mask, "undivided", attention_mask=torch.ones(2, SEQ, SEQ))
+    with pytest.raises(TypeError, match="cu_seq_lens_q and cu_seq_lens_k must both"):
+        seen(None, 4, 4, cu_seq_lens_q=offsets)
+    with pytest.raises(ValueError, match="cu_seq_lens_q must be None with a boolean"):
+        seen(torch.ones(2, 1, 4, 4, dtype=torch.bool), 4, 4, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda m: torch.zeros(1) + m, lambda m: m[:, 0], lambda m: m.dtype, lambda m: m == 0, lambda m: torch.cat([m, m])],
+)
+def test_a_plan_does_not_pass_for_a_tensor(use):
+    with pytest.raises((TypeError, AttributeError), match="attention_mask as a dense tensor"):
+        use(create(utils.create_causal_mask, "undivided"))

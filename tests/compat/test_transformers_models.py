@@ -1,0 +1,254 @@
+"""Whole models under `attn_implementation="undivided"`, against "eager"."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import undivided as ud
+from undivided import ops
+
+transformers = pytest.importorskip("transformers")
+
+from undivided.compat.transformers import register  # noqa: E402
+
+register()
+TINY = {
+    "llama": {},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+KINDS = ["left", "right", "position ids", "offsets", "both"]
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    """The problems that reached one of our back ends."""
+    problems, forward = [], ops.forward
+    monkeypatch.setattr(ops, "forward", lambda problem, names: problems.append(problem) or forward(problem, names))
+    return problems
+
+
+def tiny(name, head_dim=16, spread=0.2):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim}
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(name, **sizes, **heads, **tokens, **TINY[name], initializer_range=spread)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="undivided", experts_implementation="eager"
+    )
+
+
+def batch_of(kind, seq=20, device="cpu"):
+    """The inputs for "undivided", those that mean the same to "eager", and the tokens whose results are defined."""
+    with torch.device(device):
+        token, short = torch.arange(seq), seq * 2 // 3
+        ids = (torch.arange(2 * seq) * 37 % 95 + 1).view(2, seq)
+        if kind in ("left", "right"):
+            real = token < torch.tensor([[seq], [short]])
+            inputs = {"input_ids": ids, "attention_mask": (real.flip(1) if kind == "left" else real).long()}
+            # Padding on the right has results too, as long as its window reaches a real token.
+            return inputs, inputs, real.flip(1) if kind == "left" else real | (token < short + 3)
+        packed = {"input_ids": ids, "position_ids": torch.stack([token % short, token])}
+        offsets = torch.tensor([0, short, seq, 2 * seq], dtype=torch.int32)
+    explicit = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": seq, "max_length_k": seq}
+    # With a cache, transformers does not look for documents in the position ids.
+    extra = {"position ids": {}, "both": explicit, "offsets": explicit | {"use_cache": True}}[kind]
+    return packed | extra, packed, ids > 0
+
+
+def results(model, implementation, inputs, defined, forward=None):
+    model.set_attn_implementation(implementation)
+    model.zero_grad()
+    logits = (model if forward is None else forward)(**{"use_cache": False} | inputs).logits[defined].float()
+    logits.log_softmax(-1)[:, :8].mean().backward()
+    return {"logits": logits} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    for name, x in expected.items():
+        assert (actual[name] - x).norm() <= tolerance * x.norm() + 1e-6, name
+
+
+def greedy(model, implementation, inputs, tokens=9, **options):
+    if model.config._attn_implementation != implementation:
+        model.set_attn_implementation(implementation)
+    out = model.generate(
+        **inputs, max_new_tokens=tokens, do_sample=False, return_dict_in_generate=True, output_logits=True, **options
+    )
+    return out.sequences, torch.stack(out.logits)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", TINY)
+def test_training(ran, name, kind):
+    model, (ours, theirs, defined) = tiny(name), batch_of(kind)
+    assert_same(results(model, "undivided", ours, defined), results(model, "eager", theirs, defined))
+    assert len(ran) == 2
+    for problem in ran:
+        assert (problem.mask, problem.mask_bits, problem.bias) == (None, None, None)
+        assert (problem.mask_intervals is not None) == (kind in ("position ids", "both"))
+        assert problem.packed == (kind == "offsets")
+    if name == "llama":  # back ends know their tile plans by this tensor
+        assert ran[0].mask_intervals is ran[1].mask_intervals
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("prompt", [4, 11])
+@pytest.mark.parametrize("name", TINY)
+def test_generation(ran, name, prompt, cache):
+    model, inputs = tiny(name).eval(), batch_of("left", prompt)[0]
+    ours, theirs = (greedy(model, kind, inputs, cache_implementation=cache) for kind in ("undivided", "eager"))
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert len(ran) == 2 * 9
+    assert all(problem.mask_bits is None and problem.mask is None for problem in ran)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(ran, reentrant):
+    model, (ours, theirs, defined) = tiny("gemma2"), batch_of("both")
+    expected = results(model, "eager", theirs, defined)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(results(model, "undivided", ours, defined), expected)
+    assert len(ran) == 4
+
+
+def counting(graphs):
+    """A compiler back end that notes how many of our calls each graph holds."""
+    return lambda graph, _: graphs.append(graph.code.count("ops.undivided.attention")) or graph
+
+
+@pytest.mark.parametrize("kind", ["left", "both"])
+def test_compiled_layers_stay_in_one_graph(kind):
+    model, (ours, theirs, defined), graphs = tiny("llama"), batch_of(kind), []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=counting(graphs), fullgraph=kind == "left")
+    assert_same(results(model, "undivided", ours, defined, compiled), results(model, "eager", theirs, defined))
+    assert [count for count in graphs if count] == [2]
+
+
+def test_decoding_with_a_static_cache_compiles_once():
+    model, inputs, graphs = tiny("llama").eval(), batch_of("left", 8)[0], []
+    config = transformers.CompileConfig(fullgraph=True, backend=counting(graphs), mode=None)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    ours = greedy(model, "undivided", inputs, cache_implementation="static", compile_config=config)
+    assert_close(ours, greedy(model, "eager", inputs), rtol=1e-4, atol=1e-4)
+    assert graphs == [2]
+
+
+def test_attention_weights_are_refused():
+    with pytest.raises(ValueError, match="output_attentions"):
+        tiny("llama")(torch.ones(1, 4, dtype=torch.int64), output_attentions=True)
+
+
+def test_a_model_with_its_own_attention_code_is_refused():
+    config = transformers.BloomConfig(vocab_size=8, hidden_size=8, n_layer=1, n_head=2)
+    model = transformers.AutoModel.from_config(config, attn_implementation="undivided")
+    with pytest.raises(TypeError, match="attention_mask as a dense tensor"):
+        model(torch.ones(1, 4, dtype=torch.int64))
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("name", "task", "side", "calls"),
+    [
+        ("openai-community/gpt2", "CausalLM", "left", 12),
+        ("google-bert/bert-base-uncased", "MaskedLM", "right", 12),
+        ("google-t5/t5-small", "Seq2SeqLM", "right", 18),
+    ],
+)
+def test_pretrained(ran, name, task, side, calls):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["translate English to German: The house by the sea is old.", "translate English to French: Hello."]
+    inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    real = inputs["attention_mask"].bool()
+    both = inputs | ({"decoder_input_ids": inputs["input_ids"][:, :5]} if task == "Seq2SeqLM" else {})
+    found = {}
+    for implementation in ("undivided", "eager"):
+        # T5's stacks have configs of their own, which `set_attn_implementation` does not reach in every version.
+        model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, attn_implementation=implementation)
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(parameter.ndim == 1 or "relative_attention_bias" in key or ".0." in key)
+        found[implementation] = results(model, implementation, both, real[:, :5] if task == "Seq2SeqLM" else real)
+        if implementation == "undivided":
+            assert len(ran) == calls
+        if model.can_generate():
+            for cache in ("dynamic", "static"):
+                found[implementation, cache] = greedy(model, implementation, inputs, 4, cache_implementation=cache)[0]
+    assert len(ran) == calls + {"CausalLM": 2 * 4 * 12, "MaskedLM": 0, "Seq2SeqLM": 2 * (6 + 4 * 12)}[task]
+    assert_same(found["undivided"], found["eager"], tolerance=1e-3)
+    if model.can_generate():
+        assert_close([found["undivided", "dynamic"], found["undivided", "static"]], [found["eager", "dynamic"]] * 2)
+
+
+def test_the_benchmark_runs(ran, monkeypatch, capsys):
+    sizes = "--device cpu --widths tiny --layers 1 --vocabulary 64 --tokens 96 --median 24 --steps 1"
+    monkeypatch.setattr(sys, "argv", ["transformers_step.py", *sizes.split()])
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/transformers_step.py"), run_name="__main__")
+    ours, theirs, _ = (float(part.split(",")[0]) for part in capsys.readouterr().out.split("loss ")[1:])
+    assert ours == pytest.approx(theirs, abs=0.01)
+    assert len(ran) == 3
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    with ud.use_backends("hopper"):
+        yield
+
+
+def error(actual, exact):
+    return sum((actual[name].float() - x).square().sum() / x.square().sum() for name, x in exact.items()).sqrt()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", TINY)
+def test_training_on_hopper(ran, name, kind):
+    model, (ours, theirs, defined) = tiny(name, 64, 0.1).cuda().bfloat16(), batch_of(kind, 300, "cuda")
+    exact = results(copy.deepcopy(model).float(), "eager", theirs, defined)
+    allowed = 2 * error(results(model, "eager", theirs, defined), exact)
+    assert error(results(model, "undivided", ours, defined), exact) <= allowed
+    assert len(ran) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("name", "cache", "compiled"),
+    [*[(name, cache, False) for name in TINY for cache in ("dynamic", "static")], ("llama", "static", True)],
+)
+def test_generation_on_hopper(ran, name, cache, compiled):
+    model, inputs = tiny(name, 64, 0.1).cuda().bfloat16().eval(), batch_of("left", 150, "cuda")[0]
+    tokens, logits = greedy(model, "undivided", inputs, cache_implementation=cache, disable_compile=not compiled)
+    assert len(ran) >= 4
+    # Rounding may change a token, so "eager" is fed the ones that were chosen.
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 8), value=1)
+    whole = {"input_ids": tokens[:, :-1], "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    model.set_attn_implementation("eager")
+    rounded, exact = (m(**whole).logits[:, -9:].transpose(0, 1).float() for m in (model, copy.deepcopy(model).float()))
+    assert (logits - exact).norm() <= 2 * (rounded - exact).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_layer_synchronises(ran, kind):
+    model, inputs = tiny("llama", 64).cuda().bfloat16(), {"use_cache": False} | batch_of(kind, 300, "cuda")[0]
+    model(**inputs)
+    model.model.layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        model(**inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(ran) == 4
