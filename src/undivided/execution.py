@@ -3,6 +3,7 @@
 nothing             straight to the back end
 recording gradients a plain autograd Function, which costs a fraction of an operator
 tracing             the operator
+exporting to ONNX   that standard's own operator
 torch.func          the operator, inside a Function that the transforms understand
 forward mode        plain PyTorch operations
 """
@@ -36,6 +37,10 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
             return attention(*problem.tensors(), *call.flat())[:2]
         return derivatives.Attention.apply(call, *problem.tensors())[:2]
     if _tracing(problem.q):
+        if _exporting_to_onnx():
+            from undivided.compat.onnx import _export
+
+            return _export.attention(problem), None
         return ops.Call.of(problem, candidates, options.needs_grad).forward(*problem.tensors())[:2]
     if options.needs_grad:
         return _Attention.apply(problem, candidates, *problem[:3], problem.bias, problem.sinks)
@@ -66,6 +71,8 @@ def append(job: Append) -> Tensor:
     if derivatives.in_forward_mode(job) or torch._C._are_functorch_transforms_active():
         raise NotImplementedError("writing to a cache works neither under torch.func's transforms nor in forward mode")
     if _tracing(job.k):
+        if _exporting_to_onnx():
+            raise NotImplementedError("ONNX cannot write to a cache in place; join the past and the new keys with cat")
         return torch.ops.undivided.append.default(*job)
     value_checks.append(job)
     return appending.run(job)
@@ -79,6 +86,17 @@ def _tracing(tensor: Tensor) -> bool:
         or torch._C._is_tracing()
         or tensor.is_meta
     )
+
+
+def _exporting_to_onnx() -> bool:
+    if torch.compiler.is_exporting():
+        # After an error the exporter tries again under Dynamo, where `is_in_onnx_export` always says no.
+        from torch.onnx._internal.exporter import _flags
+
+        return _flags._is_onnx_exporting
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        raise NotImplementedError("exporting attention to ONNX needs dynamo=True and opset_version=23 or later")
+    return False
 
 
 class _Attention(torch.autograd.Function):
