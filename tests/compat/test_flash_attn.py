@@ -282,6 +282,7 @@ PLACES = [[], ["spare"], ["index"], ["pages"], ["index", "leftpad"], ["index", "
 @pytest.mark.parametrize("module", [fa2, fa3], ids=name_of)
 def test_cache_places(module, where):
     check_cache_call(module, {"causal": True}, where=where, rotary="halves")
+    check_cache_call(module, {"causal": True}, where=where)
 
 
 @pytest.mark.parametrize("options", SHARED[:2], ids=name_of)
@@ -322,7 +323,7 @@ def test_a_cache_call_neither_reads_values_nor_copies_the_cache():
 
 def test_compiles_without_a_break():
     def compiled(function):
-        return torch.compile(function, fullgraph=True, backend="aot_eager")
+        return torch.compile(function, fullgraph=True, dynamic=False, backend="aot_eager")
 
     def calls(qkv, cu):
         flat = qkv.flatten(0, 1)
@@ -337,6 +338,8 @@ def test_compiles_without_a_break():
     for module, lengths in ((fa2, {}), (fa3, {"of_q": (4, 1, 0), "of_new": (3, 0, 1)})):
         call = compiled(module.flash_attn_with_kvcache)
         check_cache_call(module, {"causal": True}, where=["index"], rotary="pairs", call=call, **lengths)
+    for where in (["pages"], ["spare"]):
+        check_cache_call(fa2, {}, where=where, call=compiled(fa2.flash_attn_with_kvcache))
 
 
 Q, CU = torch.ones(2, 3, 2, 8), offsets(3, 3)
@@ -377,6 +380,7 @@ PACKED = {"q": FLAT, "k": FLAT, "v": FLAT, "cu_seqlens_q": CU, "cu_seqlens_k_new
     [
         (ValueError, "cache_seqlens", {"cache_seqlens": None}),
         (ValueError, "cache_seqlens", {"cache_seqlens": 6}),
+        (ValueError, "cache_seqlens", {"cache_seqlens": ints(0, 6)}),
         (ValueError, "cache_seqlens", {**PACKED, "cache_seqlens": ints(0, 6)}),
         (ValueError, "cache_batch_idx", {"cache_batch_idx": ints(0, 2)}),
         (ValueError, "page_table", {"page_table": ints([0])}),

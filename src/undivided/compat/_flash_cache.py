@@ -51,6 +51,24 @@ class Tokens(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
 
+def direct(
+    tensors: tuple[Any, ...], lengths: Any, table: Tensor | None, starts: Tensor | None, options: Options
+) -> Any:
+    """A decode step's usual call needs no translation, which would double its time on the host.
+
+    `tensors` are q, the caches, k and v. None means that the API refused them, which it does before it writes: the
+    long way then takes the call, or raises in the original's terms.
+    """
+    q, k_cache, v_cache, k, v = tensors
+    try:
+        with torch.no_grad():
+            return ud.attention_with_cache(
+                q, k_cache, v_cache, lengths, k=k, v=v, block_table=table, kv_starts=starts, **options
+            )
+    except (TypeError, ValueError):
+        return None
+
+
 def cache(
     tokens: Tokens,
     k_cache: Tensor,
@@ -75,6 +93,9 @@ def cache(
         table = rows[:, None] if table is None else table[rows.clamp(0, count - 1)]  # a row is one long page
     elif table is not None:
         checks.shape(table_name, table, "(batch, most pages)", (batch, table.shape[1]))
+    elif k_cache.shape[0] > batch and torch.compiler.is_compiling():
+        # torch 2.13 misplaces an operator's write to a slice of an input that has a storage offset.
+        table = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
     elif k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 

@@ -149,18 +149,23 @@ def flash_attn_with_kvcache(
     """
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     options["descale"] = _extras.descale(q, k_cache, q_descale, k_descale, v_descale)
-    tokens = _flash_cache.Tokens(q, k, v, cu_seqlens_q, cu_seqlens_k_new).checked()
-    cache = _flash_cache.cache(
-        tokens, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
-    )
-    starts = cache.lengths
-    if rotary_seqlens is not None:
-        starts = _flash.integers("rotary_seqlens", rotary_seqlens, tokens.batch(), q.device)
-    ordered = checks.integer("attention_chunk", attention_chunk) > 0 or bool(causal) or options["window"] is not None
-    tokens = _flash_cache.rotated(tokens, rotary_cos, rotary_sin, rotary_interleaved, starts, ordered)
-    if qv is not None:
-        tokens, cache = _extras.latent(tokens, cache, qv)
-    result = _flash_cache.attend(tokens, cache, options, attention_chunk, max_seqlen_q)
+    chunked, result = checks.integer("attention_chunk", attention_chunk) > 0, None
+    plain = qv is rotary_cos is rotary_sin is cache_batch_idx is cu_seqlens_q is cu_seqlens_k_new is None
+    if plain and not chunked and isinstance(cache_seqlens, Tensor):
+        result = _flash_cache.direct((q, k_cache, v_cache, k, v), cache_seqlens, page_table, cache_leftpad, options)
+    if result is None:
+        tokens = _flash_cache.Tokens(q, k, v, cu_seqlens_q, cu_seqlens_k_new).checked()
+        cache = _flash_cache.cache(
+            tokens, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
+        )
+        starts = cache.lengths
+        if rotary_seqlens is not None:
+            starts = _flash.integers("rotary_seqlens", rotary_seqlens, tokens.batch(), q.device)
+        ordered = chunked or bool(causal) or options["window"] is not None
+        tokens = _flash_cache.rotated(tokens, rotary_cos, rotary_sin, rotary_interleaved, starts, ordered)
+        if qv is not None:
+            tokens, cache = _extras.latent(tokens, cache, qv)
+        result = _flash_cache.attend(tokens, cache, options, attention_chunk, max_seqlen_q)
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
 
