@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from undivided.compat.xformers._scope import missing
+from undivided.compat.xformers import _scope
 from undivided.compat.xformers.ops import fmha
 from undivided.compat.xformers.ops.fmha import (
     AttentionBias,
@@ -27,7 +27,7 @@ __all__ = [
     "memory_efficient_attention", "memory_efficient_attention_backward", "memory_efficient_attention_forward",
     "memory_efficient_attention_forward_requires_grad", "unbind",
 ]  # fmt: skip
-__getattr__ = missing("xformers.ops")
+__getattr__ = _scope.missing("xformers.ops")
 
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """`xformers.ops.fmha`."""
 
-from undivided.compat.xformers._scope import missing
+from undivided.compat.xformers import _scope
 from undivided.compat.xformers.ops.fmha import _operators, attn_bias
 from undivided.compat.xformers.ops.fmha._functions import (
     memory_efficient_attention,
@@ -22,7 +22,7 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad", "memory_efficient_attention_partial", "merge_attentions",
     "triton_splitk",
 ]  # fmt: skip
-__getattr__ = missing("xformers.ops.fmha")
+__getattr__ = _scope.missing("xformers.ops.fmha")
 
 # Each of xFormers' kernels is replaced by the same pair of operators.
 cutlass = flash = flash3 = triton_splitk = _operators

@@ -11,7 +11,7 @@ from undivided.compat.xformers.ops.fmha import _inputs, _operators
 from undivided.compat.xformers.ops.fmha._inputs import Inputs
 from undivided.compat.xformers.ops.fmha._layouts import attend
 from undivided.compat.xformers.ops.fmha._operators import AttentionOp, BwOp, FwOp
-from undivided.compat.xformers.ops.fmha._whole import AttentionBias
+from undivided.compat.xformers.ops.fmha._whole import AttentionBias, LowerTriangularMaskWithTensorBias
 
 Bias = Tensor | AttentionBias | None
 
@@ -95,8 +95,10 @@ def memory_efficient_attention_backward(
     lse = checks.tensor("lse", lse, checks.FLOATS, query.device)[..., : query.shape[1]]
     checks.shape("lse", lse, "(B, [G,] H, Mq)", (query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1]))
 
-    q, k, v = (x.detach().requires_grad_() for x in (query, key, value))
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
+        if (bias := _inputs.tensor_of(attn_bias)) is not None:
+            attn_bias = _detached(bias) if bias is attn_bias else LowerTriangularMaskWithTensorBias(_detached(bias))
+        q, k, v = (_detached(x).requires_grad_() for x in (query, key, value))
         own_out, own_lse = attend(Inputs(q, k, v, attn_bias, p, scale), return_lse=True)
     with torch.no_grad():
         # The whole's weights are this call's times `share`. Its softmax subtracts grad . output where this call's
@@ -140,3 +142,8 @@ def merge_attentions(
 def _no_dropout(p: float) -> None:
     if p != 0:
         raise NotImplementedError(f"p must be 0 here, got {p}; memory_efficient_attention takes dropout")
+
+
+def _detached(x: Tensor) -> Tensor:
+    """Autograd cannot save a tensor that was made in inference mode."""
+    return x.clone() if x.is_inference() else x.detach()

@@ -33,7 +33,7 @@ def attend_to_stretches(
         return result[0].flatten(0, 1)[None], result[1].transpose(0, 1).flatten(1)[None]
     # Packed queries take no `kv_starts`, so each key becomes a page of its own.
     keys = starts[:, None] + torch.arange(max(mask.k_seqinfo.max_seqlen, 1), device=starts.device)
-    table = _slots(table, k.shape[1], keys)
+    table = _slots(table, max(k.shape[1], 1), keys)
     k, v = k.flatten(0, 1).unsqueeze(1), v.flatten(0, 1).unsqueeze(1)
     return mask._varlen(q, k, v, block_table=table, kv_lengths=ends - starts, **options)
 
