@@ -1,4 +1,6 @@
+import dataclasses
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,30 @@ pytest.register_assert_rewrite("checking", "targets")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture(autouse=os.environ.get("TRITON_INTERPRET") == "1")
+def _triton_interpreter(monkeypatch):
+    """Makes Triton's interpreter several times as fast, and as quiet about inf and NaN as a GPU."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    # It patches the modules of the language that a function can see, in every call. Once for each launch will do.
+    patch_language, sees_all = interpreter._patch_lang, SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    monkeypatch.setattr(interpreter, "_patch_lang", lambda _: patch_language(sees_all))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k))
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6 uses int(), which NumPy 2.4 rejects
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+    with np.errstate(all="ignore"):
+        yield
 
 
 def pytest_collection_modifyitems(items):

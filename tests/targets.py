@@ -1,5 +1,7 @@
 """Runs a call through the public API on one device and back end."""
 
+import importlib.util
+import os
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +11,7 @@ import undivided as ud
 from cases import FP8
 
 DROPOUT_SEED = 1234
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _MIB = 2**20
 
 
@@ -34,6 +37,11 @@ def in_hopper_scope(call, mode):
     return sizes_fit and call.out_dtype in (torch.float16, torch.bfloat16)
 
 
+def in_triton_scope(call):
+    """What the Triton kernels promise to run."""
+    return max(call.q.shape[-1], call.v.shape[-1]) <= 512 and call.out_dtype != torch.float64
+
+
 class Target(NamedTuple):
     device: str
     backend: str
@@ -43,7 +51,7 @@ class Target(NamedTuple):
 
     @property
     def ours(self):
-        return self.backend in ("hopper", "blockwise", "math")
+        return self.backend in ("hopper", "triton", "blockwise", "math")
 
     @property
     def marks(self):
@@ -61,6 +69,7 @@ class Target(NamedTuple):
             reasons = "; ".join(ud.explain(*tensors, **options).reasons[self.backend])
         if reasons and self.ours:
             excused = self.backend == "hopper" and not (in_hopper_scope(call, mode) and _on_hopper())
+            excused |= self.backend == "triton" and not (in_triton_scope(call) and _runs_triton(self.device))
             assert excused, f"{self.backend} must run this call, but says: {reasons}"
         return reasons
 
@@ -96,8 +105,10 @@ class Target(NamedTuple):
         return tensors, options if call.new is None else options | dict(zip("kv", call.new, strict=True))
 
 
+# With TRITON_INTERPRET=1, every test of the Triton kernels runs on the CPU instead.
+TRITON = Target("cpu" if INTERPRETED else "cuda", "triton")
 TARGETS = [Target("cpu", name) for name in ("blockwise", "flash")]
-TARGETS += [Target("cuda", name) for name in ("hopper", "cudnn", "flash", "efficient", "blockwise")]
+TARGETS += [Target("cuda", name) for name in ("hopper", "cudnn", "flash", "efficient", "blockwise")] + [TRITON]
 
 
 def on(targets):
@@ -111,6 +122,11 @@ def in_modes(*modes):
 
 def _on_hopper():
     return torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+
+
+def _runs_triton(device):
+    from_ampere_on = device == "cpu" or (torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0))
+    return from_ampere_on and importlib.util.find_spec("triton") is not None
 
 
 def _function(call):

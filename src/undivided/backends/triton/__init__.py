@@ -17,7 +17,7 @@ __all__ = ["backward", "forward", "refusals"]
 OLDEST_TRITON = (3, 5)
 # For each architecture, the first Triton whose ptxas knows it.
 ARCHITECTURES = dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (12, 0)], OLDEST_TRITON)
-ARCHITECTURES |= dict.fromkeys([(10, 3), (11, 0), (12, 1)], (3, 6))
+ARCHITECTURES |= {(10, 3): (3, 6), (12, 1): (3, 6), (11, 0): (3, 7)}
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _WIDEST = 512
@@ -41,15 +41,15 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def forward(problem: Problem) -> Result:
-    from undivided.backends.triton import outputs
+    from undivided.backends.triton import calls, outputs
 
-    return outputs.forward(problem)
+    return outputs.forward(problem, calls.Machine.of(problem.q.device))
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
-    from undivided.backends.triton import gradients
+    from undivided.backends.triton import calls, gradients
 
-    return gradients.backward(problem, result, d_out, d_lse)
+    return gradients.backward(problem, result, d_out, d_lse, calls.Machine.of(problem.q.device))
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -1,0 +1,27 @@
+"""Masks and biases broadcast, and are never expanded. These helpers keep track of what an axis stands for."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def collapse(tensor: Tensor) -> Tensor:
+    """Undo `expand`, so that a copy stays small."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+
+
+def steps(tensor: Tensor) -> list[int]:
+    """The strides, with 0 for an axis that broadcasts."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def flat_batch(tensor: Tensor, batch_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    """With one batch axis, and each sequence's entry in it if it broadcasts over only some of several."""
+    own = tensor.shape[:-3]
+    flat = tensor.flatten(0, -4)
+    if flat.shape[0] in (1, math.prod(batch_shape)) or not batch_shape:
+        return flat, None
+    entries = torch.arange(flat.shape[0], dtype=torch.int32, device=tensor.device)
+    return flat, entries.view(own).expand(batch_shape).flatten()

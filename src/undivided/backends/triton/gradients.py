@@ -1,0 +1,110 @@
+"""The backward pass."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from undivided.backends.triton import calls, mask_plans, tiles
+from undivided.backends.triton.arguments import NO_FLOATS, Backward, BiasGradient, Call, Grid, Rows
+from undivided.backends.triton.calls import Machine, ceil_div
+from undivided.backends.triton.configs import Config
+from undivided.backends.triton.kernels import backward as kernels
+from undivided.backends.triton.launch import Launch
+from undivided.problem import Gradients, Problem, Result
+
+_WAVES = 3  # of tiles over the SMs, for the load to even out
+_NO_BIAS_GRADIENT = BiasGradient(NO_FLOATS, 1)
+
+
+def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, machine: Machine) -> Gradients:
+    return _Backward(problem, result, d_out, d_lse, machine).run()
+
+
+class _Backward:
+    def __init__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, machine: Machine) -> None:
+        assert result.lse is not None
+        assert result.stats is not None
+        self.problem, self.machine, self.lse = problem, machine, result.lse
+        self.kind = kind = calls.kind_of(problem, machine.capability)
+        q, k, v, out, self.d_out = (calls.rows(x, kind) for x in (*problem[:3], result.out, d_out))
+        scoring, mask = calls.scoring_of(problem, kind), mask_plans.mask_of(problem, machine)
+        self.call = Call(q, k, v, out, result.stats.contiguous(), calls.batch_of(problem), scoring, mask)
+        self.d_lse = NO_FLOATS if d_lse is None else d_lse.contiguous()
+        self.summary = torch.empty_like(self.call.stats)
+        self.huge = self.lse.new_zeros((self.call.batch.sequences, self.call.batch.heads), dtype=torch.int32)
+
+    def run(self) -> Gradients:
+        problem, batch, bias = self.problem, self.call.batch, self.problem.bias
+        axes = ""
+        if bias is not None and bias.requires_grad:
+            axes = "q" if bias.shape[-1] == 1 else "k" if bias.shape[-2] == 1 else "qk"
+        by_queries, *by_keys = tiles.backward(self.kind, axes)
+        parts = self.parts_of_group(by_keys[0])
+        dq = calls.new_rows(problem.q, batch.heads)
+        dk, dv = (calls.new_rows(x, x.shape[2] * parts) for x in (problem.k, problem.v))
+
+        d_bias, target = None, _NO_BIAS_GRADIENT
+        if axes in ("q", "k"):
+            shape = (batch.seq_q, 1) if axes == "q" else (1, batch.seq_k)
+            d_bias = self.lse.new_empty((*self.batch_shape(), batch.heads, *shape))
+            target = BiasGradient(d_bias, 1)
+        grid = calls.grid_of(problem, batch, by_queries, 1, self.machine)
+        if bias is not None and axes == "qk":
+            d_bias = self.run_with_bias_pairs(by_queries, grid, dq, bias)
+        else:
+            self.run_pass(by_queries, grid, dq, dq, target)
+        for config in by_keys:
+            grid = calls.grid_of(problem, batch, config, batch.group // parts, self.machine)
+            self.run_pass(config, grid, dk, dv, target)
+
+        dk, dv = (x.unflatten(2, (-1, parts)).sum(3) if parts > 1 else x for x in (dk, dv))
+        if bias is not None and d_bias is not None:
+            d_bias = d_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous()
+        return Gradients(dq, dk, dv, d_bias, self.sinks_gradient())
+
+    def batch_shape(self) -> tuple[int, ...]:
+        """As the bias has it."""
+        assert self.problem.bias is not None
+        return self.problem.options.batch_shape if self.problem.bias.dim() > 4 else self.problem.q.shape[:1]
+
+    def parts_of_group(self, config: Config) -> int:
+        """Among how many programs the query heads of a KV head are shared out: one, unless SMs would be idle."""
+        batch, seq_k, kv_heads, _ = self.problem.k.shape
+        group = self.call.batch.group
+        wanted = _WAVES * self.machine.multiprocessors / (batch * kv_heads * ceil_div(seq_k, config.tiles.rows))
+        return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
+
+    def run_pass(self, config: Config, grid: Grid, dx: Tensor, dv: Tensor, d_bias: BiasGradient) -> None:
+        dx_rows, dv_rows = (Rows(x, *x.stride()[:3]) for x in (dx, dv))
+        back = Backward(self.d_out, dx_rows, dv_rows, self.d_lse, self.summary, self.huge, d_bias)
+        plan = mask_plans.plan_of(self.problem, self.call.mask, config, self.machine)
+        self.machine.submit(Launch(kernels.backward, config, grid.units * grid.tiles, (self.call, back, grid, plan)))
+
+    def run_with_bias_pairs(self, config: Config, grid: Grid, dq: Tensor, bias: Tensor) -> Tensor:
+        """The pass by queries. The members of an entry of the bias are the sequences and heads that share it."""
+        batch, own = self.call.batch, bias.shape[:-2]
+        entries = math.prod(own)
+        units = torch.arange(grid.units, dtype=torch.int32, device=bias.device).view(*self.batch_shape(), batch.heads)
+        units = units.permute(sorted(range(len(own)), key=lambda axis: own[axis] == 1)).reshape(entries, -1)
+        members = units.shape[1]
+
+        # Under `deterministic`, the members of a round each add to a copy of their own. The copies together have no
+        # more elements than q or the bias.
+        copies, rounds = 1, [units.contiguous()]
+        if self.problem.options.deterministic:
+            copies = min(max(dq.numel() // bias.numel(), 1), members)
+            rounds = list(units.T.contiguous().split(copies))
+        sums = self.lse.new_zeros((copies, *own, batch.seq_q, self.call.scoring.bias.columns))
+        target = BiasGradient(sums, 1 if self.problem.options.deterministic else members)
+        for chosen in rounds:
+            part = grid._replace(units=chosen.numel(), section=min(grid.section, chosen.numel()), chosen=chosen)
+            self.run_pass(config, part, dq, dq, target)
+        return (sums.sum(0) if copies > 1 else sums[0])[..., : batch.seq_k]
+
+    def sinks_gradient(self) -> Tensor | None:
+        sinks = self.problem.sinks
+        if sinks is None or not sinks.requires_grad:
+            return None
+        weights = (self.call.scoring.sinks[:, None] - self.lse).exp().where(self.lse != -torch.inf, 0)
+        return -(weights * self.summary[..., 1]).sum((0, 2)).to(sinks.dtype)

@@ -1,0 +1,1 @@
+"""The Triton code. `c` is always the `Constants` of the kernel."""

@@ -1,0 +1,154 @@
+"""The backward pass. A program keeps a tile of one side, and streams the blocks of the other side that it sees.
+
+                keeps       streams     sums
+    by queries  Q, d_out    K, V        dQ += dS K
+    by keys     K, V        Q, d_out    dK += dS^T Q and dV += P^T d_out
+
+Both rebuild P and dS. That makes seven products where five would do, but no two programs add to one gradient, so the
+results are the same in every run. Only the gradient of a bias that several heads or sequences share is added up
+atomically.
+
+Full blocks get a probability from one FMA, as exp2(score * exponent - level). For huge scores the level's rounding
+would show, so a tile that meets any takes all its blocks for partial, where the top is subtracted first.
+"""
+
+import triton
+import triton.language as tl
+
+from undivided.backends.triton.arguments import Backward, Call, Grid, Plan
+from undivided.backends.triton.kernels.blocks import (
+    Range,
+    block_at,
+    count_blocks,
+    covering,
+    list_blocks,
+    reach,
+    seen_by,
+    within,
+)
+from undivided.backends.triton.kernels.memory import block_rows, given, load_rows, store_rows
+from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, dot, narrow, widen
+from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
+from undivided.backends.triton.kernels.sequences import locate, query_index, sequence_at
+
+_HUGE = tl.constexpr(1024.0)
+
+
+@triton.jit
+def backward(call: Call, back: Backward, grid: Grid, plan: Plan, c: tl.constexpr) -> None:
+    dtype: tl.constexpr = call.out.data.dtype.element_ty
+    place, number, first_head, tile = locate(tl.program_id(0), call, grid, plan, 1, c)
+    sequence = sequence_at(number, call.batch)
+    own, other = (sequence.keys, sequence.queries) if c.by_keys else (sequence.queries, sequence.keys)
+    first_row = tile * c.rows
+    if first_row >= own.size:
+        return
+
+    rows = first_row + tl.arange(0, c.rows)
+    batch, token, kv_head = sequence.batch, own.first + first_row, first_head // call.batch.group
+    seen, seen_by_all = reach(sequence, Range(first_row, first_row + c.rows), c)
+    window = seen_by(sequence, rows[:, None], rows[:, None], c)
+    exponent = call.scoring.unit * LOG2_E
+    huge_flags = back.huge + sequence.number.to(tl.int64) * call.batch.heads
+
+    live = within(rows, Range(own.start, own.end))
+    if c.by_keys:
+        x = load_rows(block_rows(call.k, batch, token, kv_head, c.rows), live, c.dim, c.width)
+        x_v = load_rows(block_rows(call.v, batch, token, kv_head, c.rows), live, c.dim_v, c.width_v)
+    else:
+        index = query_index(sequence, first_head, rows, call.batch)
+        top = tl.load(call.stats + 2 * index, mask=live, other=0.0)
+        shift = tl.load(call.stats + 2 * index + 1, mask=live, other=INFINITY)
+        x = load_rows(block_rows(call.q, batch, token, first_head, c.rows), live, c.dim, c.width)
+        x_v = load_rows(block_rows(back.d_out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
+        out = load_rows(block_rows(call.out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
+        # A query that saw no key may have anything as its q and d_out.
+        live = shift != INFINITY
+        delta = tl.where(live, tl.sum(widen(out) * widen(x_v), 1), 0.0)
+        delta -= tl.load(back.d_lse + index, mask=(rows < own.size) & given(back.d_lse), other=0.0)
+        level = tl.fma(top, exponent, shift)
+        tl.store(back.summary + 2 * index, level, mask=rows < own.size)
+        tl.store(back.summary + 2 * index + 1, delta, mask=rows < own.size)
+        huge = tl.max(tl.abs(top * exponent)) > _HUGE
+        tl.store(huge_flags + first_head, 1, mask=huge)
+        top, shift, level, delta = top[:, None], shift[:, None], level[:, None], delta[:, None]
+
+    dx = tl.zeros((c.rows, c.width), tl.float32)
+    dv = tl.zeros((c.rows, c.width_v), tl.float32)
+    for member in range(grid.heads if c.by_keys else 1):
+        q_head = first_head + member
+        head = look_up(call, sequence, q_head, q_head, call.scoring.factor, c)
+        if c.by_keys:
+            huge = tl.load(huge_flags + q_head) != 0
+        unmasked = Range(seen_by_all.start, tl.where(huge, 0, seen_by_all.end))
+        blocks = list_blocks(covering(seen, c), unmasked, call.mask, plan, sequence, q_head, tile, c)
+        streamed, streamed_v, y_head = (call.q, back.d_out, q_head) if c.by_keys else (call.k, call.v, kv_head)
+        d_bias = tl.zeros((c.rows,), tl.float32)
+        for partial in tl.static_range(2):
+            block = block_at(blocks, 0, partial, c)
+            for n in range(count_blocks(blocks, partial)):
+                first = block * c.block
+                block = block_at(blocks, n + 1, partial, c)
+                columns = first + tl.arange(0, c.block)
+                present = within(columns, seen) if partial else None
+                y_rows = block_rows(streamed, batch, other.first + first, y_head, c.block)
+                y_v_rows = block_rows(streamed_v, batch, other.first + first, y_head, c.block)
+                y, y_v = load_rows(y_rows, present, c.dim, c.width), load_rows(y_v_rows, present, c.dim_v, c.width_v)
+                if c.by_keys:
+                    pairs = Pairs(columns[None, :], rows[:, None], first, first_row)
+                    queries = query_index(sequence, q_head, first, call.batch)
+                    top, shift = _of_columns(call.stats + 2 * queries, present, c)
+                    level, delta = _of_columns(back.summary + 2 * queries, present, c)
+                else:
+                    pairs = Pairs(rows[:, None], columns[None, :], first_row, first)
+
+                scores, capped = score(dot(x, tl.trans(y)), pairs, head, call, partial, c)
+                if partial:
+                    visible = apply_mask(within(columns[None, :], window), pairs, head, call, c)
+                    scores = tl.where(visible, scores, -INFINITY)
+                if partial or c.fp32:
+                    p = tl.exp2(tl.fma(scores - top, exponent, -shift))
+                else:
+                    p = tl.exp2(tl.fma(scores, exponent, -level))
+                keep = kept(pairs, head, call) if c.dropout else None
+                if c.dv:
+                    dv = dot(narrow(tl.where(keep, p, 0.0) if c.dropout else p, dtype), y_v, dv)
+                if c.dx:
+                    dp = dot(x_v, tl.trans(y_v))
+                    if c.dropout:
+                        dp = tl.where(keep, dp * call.scoring.keep_factor, 0.0)
+                    ds = p * (dp - delta)
+                    if c.bias_rows:
+                        d_bias += tl.sum(ds, 1)
+                    if c.bias_pairs:
+                        _add_to_bias(ds, pairs, live, place, call, back)
+                    if c.softcap:
+                        ds *= tl.fma(-capped, capped, 1.0)
+                    dx = dot(narrow(ds, dtype), y, dx)
+        if c.bias_rows:
+            line = (batch * call.batch.heads + q_head).to(tl.int64) * own.size
+            tl.store(back.d_bias.data + line + rows, tl.where(live, d_bias, 0.0), mask=rows < own.size)
+
+    # Rows that are padding went through the full blocks unmasked, and hold anything.
+    run = first_head // grid.heads
+    if c.dx:
+        dx = tl.where(live[:, None], dx * call.scoring.scale, 0.0)
+        store_rows(block_rows(back.dx, batch, token, run, c.rows), dx, rows < own.size, c.dim)
+    if c.dv:
+        dv = tl.where(live[:, None], dv * call.scoring.keep_factor, 0.0)
+        store_rows(block_rows(back.dv, batch, token, run, c.rows), dv, rows < own.size, c.dim_v)
+
+
+@triton.jit
+def _of_columns(first: tl.tensor, present: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two floats for each column, in one load: Triton has every thread copy those of all its columns."""
+    pointers = first.to(tl.pointer_type(tl.int64)) + tl.arange(0, c.block)
+    both = (tl.load(pointers) if present is None else tl.load(pointers, mask=present, other=0))[None, :]
+    return both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_to_bias(ds: tl.tensor, pairs: Pairs, live: tl.tensor, place: tl.tensor, call: Call, back: Backward) -> None:
+    columns = call.scoring.bias.columns
+    rows = (place // back.d_bias.sharing).to(tl.int64) * call.batch.seq_q + pairs.i
+    tl.atomic_add(back.d_bias.data + rows * columns + pairs.j, ds, live[:, None] & (pairs.j < columns), sem="relaxed")

@@ -1,0 +1,198 @@
+"""The forward pass. A program keeps a tile of queries, and streams the blocks of keys and values that it sees.
+
+A tile's rows are the queries of `grid.heads` heads that share a KV head, token by token. A weight is
+exp2((score - top) * exponent), where the top is the row's largest score so far. Subtracting before scaling costs an
+instruction, and keeps huge scores and a bias of finfo.min exact.
+"""
+
+import triton
+import triton.language as tl
+
+from undivided.backends.triton import configs
+from undivided.backends.triton.arguments import Call, Descale, Grid, Pages, PerHead, Plan, Splits
+from undivided.backends.triton.kernels.blocks import (
+    Range,
+    block_at,
+    count_blocks,
+    covering,
+    list_blocks,
+    reach,
+    seen_by,
+    within,
+)
+from undivided.backends.triton.kernels.memory import (
+    address,
+    block_rows,
+    given,
+    load_rows,
+    of_head,
+    page_slots,
+    store_rows,
+)
+from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, dot, narrow, operand
+from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
+from undivided.backends.triton.kernels.sequences import Sequence, locate, query_index, sequence_at
+
+_MOST_SPLITS = tl.constexpr(configs.MOST_SPLITS)
+
+
+@triton.jit
+def forward(
+    call: Call, lse: tl.tensor, grid: Grid, plan: Plan, pages: Pages, descale: Descale, splits: Splits, c: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = call.out.data.dtype.element_ty
+    pack, runs = grid.heads, call.batch.heads // grid.heads
+    # The first programs take the later chunks of split sequences.
+    program, per_chunk = tl.program_id(0), call.batch.sequences * runs * splits.tiles
+    if program < per_chunk * (splits.chunks - 1):
+        unit, chunk = program % per_chunk // splits.tiles, program // per_chunk + 1
+        number, first_head, tile = unit // runs, unit % runs * pack, program % splits.tiles
+    else:
+        _, number, first_head, tile = locate(program - per_chunk * (splits.chunks - 1), call, grid, plan, pack, c)
+        chunk = program * 0
+    sequence = sequence_at(number, call.batch)
+    split = _is_split(sequence, splits)
+    if (tile * c.rows >= sequence.queries.size * pack) | ((chunk > 0) & ~split):
+        return
+
+    rows = tile * c.rows + tl.arange(0, c.rows)
+    i, heads, kv_head = rows // pack, first_head + rows % pack, first_head // call.batch.group
+    queries = Range(tile * c.rows // pack, (tile * c.rows + c.rows - 1) // pack + 1)
+    seen, seen_by_all = reach(sequence, queries, c)
+    wanted = _chunk_of(covering(seen, c), chunk, tl.where(split, splits.chunks, 1), splits.least_blocks)
+    blocks = list_blocks(wanted, seen_by_all, call.mask, plan, sequence, first_head, tile, c)
+    window = seen_by(sequence, i[:, None], i[:, None], c)
+
+    factor = call.scoring.factor
+    if c.fp8:
+        factor = _descale(descale.q, sequence, kv_head) * _descale(descale.k, sequence, kv_head) * factor
+    head = look_up(call, sequence, first_head, heads[:, None], factor, c)
+    exponent = call.scoring.unit * LOG2_E
+    q_rows = address(call.q, sequence.batch, sequence.queries.first + i, heads)
+    q = operand(load_rows(q_rows, i < sequence.queries.end, c.dim, c.width), dtype, c)
+
+    top = tl.full((c.rows,), -INFINITY, tl.float32)
+    total = tl.zeros((c.rows,), tl.float32)
+    out = tl.zeros((c.rows, c.width_v), tl.float32)
+    for partial in tl.static_range(2):
+        block = block_at(blocks, 0, partial, c)
+        for n in range(count_blocks(blocks, partial)):
+            first = block * c.block
+            block = block_at(blocks, n + 1, partial, c)
+            j = first + tl.arange(0, c.block)
+            present = within(j, seen) if partial else None
+            if c.paged:
+                page, slot = page_slots(pages, sequence.number, j, present)
+                k_rows, v_rows = address(call.k, page, slot, kv_head), address(call.v, page, slot, kv_head)
+            else:
+                k_rows = block_rows(call.k, sequence.batch, sequence.keys.first + first, kv_head, c.block)
+                v_rows = block_rows(call.v, sequence.batch, sequence.keys.first + first, kv_head, c.block)
+
+            k = operand(load_rows(k_rows, present, c.dim, c.width), dtype, c)
+            pairs = Pairs(i[:, None], j[None, :], queries.start, first)
+            scores = score(dot(q, tl.trans(k)), pairs, head, call, partial, c)[0]
+            if partial:
+                scores = tl.where(apply_mask(within(pairs.j, window), pairs, head, call, c), scores, -INFINITY)
+
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            base = _finite(new_top)
+            weights = tl.exp2((scores - base[:, None]) * exponent)
+            shrink = tl.exp2((top - base) * exponent)
+            top, total = new_top, tl.fma(total, shrink, tl.sum(weights, 1))
+            if c.dropout:
+                weights = tl.where(kept(pairs, head, call), weights, 0.0)
+            v = operand(load_rows(v_rows, present, c.dim_v, c.width_v), dtype, c)
+            out = dot(narrow(weights, dtype), v, out * shrink[:, None])
+
+    if c.fp8:
+        out *= _descale(descale.v, sequence, kv_head)
+    for_merge = split & (i < sequence.queries.end)
+    if split:
+        slots = _first_slot(sequence, i, heads, call, splits) + chunk
+        store_rows(splits.outs + slots * c.width_v, out, for_merge, c.width_v)
+        tl.store(splits.stats + 2 * slots, top, mask=for_merge)
+        tl.store(splits.stats + 2 * slots + 1, total, mask=for_merge)
+    if chunk == 0:
+        _finish(out, top, total, i, heads, (i < sequence.queries.size) & ~for_merge, sequence, call, lse, c)
+
+
+@triton.jit
+def merge(call: Call, lse: tl.tensor, splits: Splits, c: tl.constexpr) -> None:
+    """A program joins the chunks of one query and head."""
+    program, heads = tl.program_id(0), call.batch.heads
+    sequence = sequence_at(program // heads // splits.queries, call.batch)
+    i, head = program // heads % splits.queries, program % heads
+    if _is_split(sequence, splits) & (i < sequence.queries.end):
+        chunks = tl.arange(0, _MOST_SPLITS)
+        slots, used = _first_slot(sequence, i, head, call, splits) + chunks, chunks < splits.chunks
+        tops = tl.load(splits.stats + 2 * slots, mask=used, other=-INFINITY)
+        totals = tl.load(splits.stats + 2 * slots + 1, mask=used, other=0.0)
+        outs = load_rows(splits.outs + slots * c.width_v, used, c.width_v, c.width_v)
+        top = tl.max(tops, 0, keep_dims=True)
+        shrink = tl.exp2((tops - _finite(top)) * (call.scoring.unit * LOG2_E))
+        out, total = tl.sum(outs * shrink[:, None], 0, keep_dims=True), tl.sum(totals * shrink, 0, keep_dims=True)
+        row = tl.arange(0, 1)
+        _finish(out, top, total, i + row, head + row, row == 0, sequence, call, lse, c)
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    i: tl.tensor,
+    heads: tl.tensor,
+    wanted: tl.tensor,
+    sequence: Sequence,
+    call: Call,
+    lse: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    scoring = call.scoring
+    blind = (total == 0) | (i >= sequence.queries.end)
+    shift = tl.log2(total)
+    log_sum = tl.where(blind, -INFINITY, tl.fma(top, scoring.unit, shift * LN_2))
+    factor = scoring.keep_factor / total
+    if given(scoring.sinks):
+        # The sink's weight over that of all keys, and how much it makes the sum grow, both in log2.
+        sink = tl.load(scoring.sinks + heads)
+        lead = tl.fma(-top, scoring.unit, sink) * LOG2_E - shift
+        beyond_larger = tl.log2(1 + tl.exp2(-tl.abs(lead)))
+        growth = tl.maximum(lead, 0.0) + beyond_larger
+        log_sum = tl.where(blind, sink, tl.where(lead > 0, sink, log_sum) + beyond_larger * LN_2)
+        factor *= tl.exp2(-growth)
+        shift += growth
+
+    out_rows = address(call.out, sequence.batch, sequence.queries.first + i, heads)
+    store_rows(out_rows, tl.where(blind[:, None], 0.0, out * factor[:, None]), wanted, c.dim_v)
+    index = query_index(sequence, heads, i, call.batch)
+    tl.store(lse + index, log_sum, mask=wanted & given(lse))
+    tl.store(call.stats + 2 * index, tl.where(blind, 0.0, _finite(top)), mask=wanted & given(call.stats))
+    tl.store(call.stats + 2 * index + 1, tl.where(blind, INFINITY, shift), mask=wanted & given(call.stats))
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    return tl.where(top == -INFINITY, 0.0, top)
+
+
+@triton.jit
+def _descale(factors: PerHead, sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
+    return tl.load(of_head(factors, sequence.number, kv_head), mask=given(factors.data), other=1.0)
+
+
+@triton.jit
+def _is_split(sequence: Sequence, splits: Splits) -> tl.tensor:
+    return (splits.chunks > 1) & (sequence.queries.end <= splits.queries)
+
+
+@triton.jit
+def _chunk_of(blocks: Range, chunk: tl.tensor, chunks: tl.tensor, least: tl.tensor) -> Range:
+    size = tl.maximum((blocks.end - blocks.start + chunks - 1) // chunks, least)
+    start = tl.minimum(blocks.start + chunk * size, blocks.end)
+    return Range(start, tl.minimum(start + size, blocks.end))
+
+
+@triton.jit
+def _first_slot(sequence: Sequence, i: tl.tensor, head: tl.tensor, call: Call, splits: Splits) -> tl.tensor:
+    return ((sequence.number.to(tl.int64) * splits.queries + i) * call.batch.heads + head) * splits.chunks

@@ -1,0 +1,120 @@
+"""From products to scores, and which pairs are visible or dropped.
+
+`i` and `j` are the queries and the keys of a block, one as a column and the other as a row, so that the same code
+serves a pass by keys, whose blocks are transposed.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from undivided.backends.triton.arguments import Call
+from undivided.backends.triton.kernels.memory import entry, of_head
+from undivided.backends.triton.kernels.numbers import tanh, widen
+from undivided.backends.triton.kernels.sequences import Sequence
+
+
+class Head(NamedTuple):
+    """What a program looks up once. The fields of an option that is off mean nothing."""
+
+    factor: tl.tensor
+    slope: tl.tensor
+    offset: tl.tensor
+    bias: tl.tensor
+    bits: tl.tensor
+    intervals: tl.tensor
+    query_hash: tl.tensor
+    key_hash: tl.tensor
+
+
+class Pairs(NamedTuple):
+    i: tl.tensor
+    j: tl.tensor
+    first_query: tl.tensor
+    first_key: tl.tensor
+
+
+@triton.jit
+def _hash(state: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """backends/dropout.py defines it."""
+    x = state + (word + 1).to(tl.uint32) * 0x9E3779B9
+    x = (x ^ x >> 16) * 0x85EBCA6B
+    x = (x ^ x >> 13) * 0xC2B2AE35
+    return x ^ x >> 16
+
+
+@triton.jit
+def look_up(
+    call: Call, sequence: Sequence, head: tl.tensor, row_heads: tl.tensor, factor: tl.tensor, c: tl.constexpr
+) -> Head:
+    """Rows have heads of their own only without a mask, a bias and dropout."""
+    scoring, number = call.scoring, sequence.number
+    slope = tl.load(of_head(scoring.slopes, number, row_heads)) if c.alibi else 0.0
+    bias = scoring.bias
+    own = entry(bias.batch_table, number, number).to(tl.int64)
+    bias_start = bias.data + own * bias.batch_stride + head.to(tl.int64) * bias.head_stride
+    own = entry(call.mask.batch_table, number, number)
+    state = tl.full((), 0, tl.uint32)
+    if c.dropout:
+        seed = tl.load(scoring.seed)
+        state = _hash(_hash(_hash(state, seed), seed >> 32), number)
+    bits, intervals = of_head(call.mask.bits, own, head), of_head(call.mask.intervals, own, head)
+    query_hash, key_hash = _hash(state, 2 * head), _hash(state, 2 * head + 1)
+    return Head(factor, slope, sequence.offset, bias_start, bits, intervals, query_hash, key_hash)
+
+
+@triton.jit
+def score(
+    products: tl.tensor, pairs: Pairs, head: Head, call: Call, partial: tl.constexpr, c: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and with a softcap the tanh in them."""
+    scores, factor, capped = products, head.factor, products
+    if c.softcap:
+        capped = tanh(products * factor, c)
+        scores, factor = capped, call.scoring.softcap
+    if c.bias:
+        bias = call.scoring.bias
+        rows = head.bias + tl.minimum(pairs.i, call.batch.seq_q - 1).to(tl.int64) * bias.row_stride
+        pointers = rows + (pairs.j - pairs.first_key * (1 - bias.has_keys))
+        values = tl.load(pointers, mask=pairs.j < bias.columns if partial or c.by_keys else None)
+        scores = tl.fma(scores, factor, widen(values))
+    elif c.scaled:
+        scores *= factor
+    if c.alibi:
+        # Converting the rows and the columns is cheaper than converting each pair.
+        distance = (pairs.i + head.offset - pairs.first_key).to(tl.float32) - (pairs.j - pairs.first_key).to(tl.float32)
+        scores = tl.fma(tl.abs(distance), -head.slope, scores)
+    return scores, capped
+
+
+@triton.jit
+def _outside(interval: tl.tensor, i: tl.tensor) -> tl.tensor:
+    return (i < tl.load(interval)) | (i >= tl.load(interval + 1))
+
+
+@triton.jit
+def apply_mask(visible: tl.tensor, pairs: Pairs, head: Head, call: Call, c: tl.constexpr) -> tl.tensor:
+    key = tl.minimum(pairs.j, call.batch.seq_k - 1)
+    if c.bits:
+        found = tl.zeros(visible.shape, tl.int32)
+        for n in tl.static_range(((c.block if c.by_keys else c.rows) + 31) // 32):
+            word = pairs.first_query // 32 + n
+            line = tl.minimum(word // 2, (call.batch.seq_q - 1) // 64).to(tl.int64)
+            words = tl.load(head.bits + (line * call.mask.line_stride + word % 2) + key * call.mask.key_stride)
+            found |= words & tl.where(pairs.i >> 5 == word, 1 << (pairs.i & 31), 0)
+        visible &= found != 0
+    intervals = head.intervals + key.to(tl.int64) * (2 * c.intervals)
+    if c.intervals <= 4:  # Triton pipelines only innermost loops
+        for n in tl.static_range(c.intervals):
+            visible &= _outside(intervals + 2 * n, pairs.i)
+    else:
+        for m in range(c.intervals):
+            visible &= _outside(intervals + 2 * m, pairs.i)
+    return visible
+
+
+@triton.jit
+def kept(pairs: Pairs, head: Head, call: Call) -> tl.tensor:
+    product = (_hash(head.query_hash, pairs.i) | 1) * (_hash(head.key_hash, pairs.j) | 1)
+    return product.to(tl.int32, bitcast=True) >= call.scoring.threshold

@@ -1,0 +1,73 @@
+"""Chooses tiles by rule, from the head sizes, the dtype and the architecture. Nothing is tuned at run time."""
+
+import functools
+
+import torch
+
+from undivided import devices
+from undivided.backends.triton.configs import Config, Kind, Tiles
+
+_KIB = 1024
+_ANY = 2**30
+
+# For each widest head size: the forward pass, the pass by queries and the pass by keys.
+_HOPPER = {
+    64: (Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
+    256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 2)),
+    512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
+}
+_LARGE = {
+    64: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3)),
+    128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
+    256: (Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    512: (Tiles(32, 32, 8, 2), Tiles(16, 32, 8, 2), Tiles(16, 32, 8, 2)),
+}
+_SMALL = {
+    64: _LARGE[64],
+    128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
+    256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2)),
+    512: (Tiles(16, 32, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
+}
+# Exact float32 products run on the ordinary cores, with both operands in registers.
+_FLOAT32 = {
+    64: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
+    128: (Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2)),
+    256: (Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
+    512: (Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+
+
+def _rule(kind: Kind) -> tuple[Tiles, Tiles, Tiles]:
+    if kind.dtype is torch.float32:
+        table = _FLOAT32
+    elif kind.capability == (9, 0):
+        table = _HOPPER
+    else:
+        table = _LARGE if devices.typical(kind.capability).shared_bytes > 99 * _KIB else _SMALL
+    return table[max(*kind.widths, 64)]
+
+
+def row_class(rows: int) -> int:
+    """A bound on a sequence's rows, rounded up to one of the few that have a kernel."""
+    return 16 if rows <= 16 else 64 if rows <= 64 else _ANY
+
+
+@functools.cache
+def forward(kind: Kind, rows: int = _ANY) -> Config:
+    tiles = _rule(kind)[0]
+    if rows < tiles.rows:
+        tiles = Tiles(rows, tiles.block, 4, tiles.stages)
+    return Config(kind, tiles)
+
+
+@functools.cache
+def backward(kind: Kind, bias_axes: str = "") -> tuple[Config, ...]:
+    """The passes, in order. `bias_axes` is "qk", "q" or "k" for a bias that needs a gradient and varies so."""
+    _, by_queries, by_keys = _rule(kind)
+    first = Config(kind, by_queries, bias_pairs=bias_axes == "qk", bias_rows=bias_axes == "q")
+    for_k = Config(kind, by_keys, by_keys=True, bias_rows=bias_axes == "k")
+    # A thread has 255 registers, and the sums of dK and dV may take 192 of them.
+    if by_keys.rows * sum(kind.widths) <= 128 * 32 * by_keys.warps:
+        return first, Config(kind, by_keys, by_keys=True, dv=True, bias_rows=for_k.bias_rows)
+    return first, for_k, Config(kind, by_keys, by_keys=True, dx=False, dv=True)
