@@ -15,7 +15,7 @@ import torch
 import undivided as ud
 from undivided import cli, devices, dispatch, jit
 from undivided.backends.builds import Build, Features, Report
-from undivided.backends.hopper import ahead, arguments, launch, outputs
+from undivided.backends.hopper import ahead, arguments, launch
 from undivided.cli import calls, compiling
 
 compiler = pytest.importorskip("undivided.jit.compiler")
@@ -55,7 +55,6 @@ def launched(monkeypatch):
     configs, kernel = set(), mock.Mock()
     monkeypatch.setattr(devices, "describe", lambda device: H100)
     monkeypatch.setattr(dispatch, "_choices", {})
-    monkeypatch.setattr(outputs, "_fingerprint", lambda *_: None)
     monkeypatch.setattr(launch, "_kernel", lambda config, device: configs.add(config) or kernel)
     monkeypatch.setattr(arguments, "_tensor_map", lambda *_: bytes(128))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
@@ -131,9 +130,10 @@ def test_an_error_or_a_crash_costs_only_its_own_kernel(capsys):
         "crashes": functools.partial(os._exit, 139),
         "raises": functools.partial(int, "many"),
         "large": functools.partial(Report, 32, 228 * 1024, 0),
-        "slow": functools.partial(Report, 255, 1024, 8, ("is serialised",)),
+        "slow": functools.partial(Report, 90, 1024, 0, ("is serialised",)),
+        "spills": functools.partial(Report, 255, 1024, 8, (), ("keeps 8 bytes",)),
     }
-    assert compiling.compile_all([compiling.Job("hopper", H100, Build(*item)) for item in outcomes.items()], 1) == 3
+    assert compiling.compile_all([compiling.Job("hopper", H100, Build(*item)) for item in outcomes.items()], 1) == 4
     assert capsys.readouterr().out.splitlines()[1:] == [
         "hopper    sm_90           -           -        -  crashes",
         "  failed: the compiler crashed, or ran out of memory",
@@ -141,14 +141,16 @@ def test_an_error_or_a_crash_costs_only_its_own_kernel(capsys):
         "  failed: ValueError: invalid literal for int() with base 10: 'many'",
         "hopper    sm_90          32       228.0        0  large",
         "  failed: needs more shared memory than the 227 KiB of the card",
-        "hopper    sm_90         255         1.0        8  slow",
-        "  warning: is serialised",
+        "hopper    sm_90          90         1.0        0  slow",
+        "  failed: is serialised",
+        "hopper    sm_90         255         1.0        8  spills",
+        "  warning: keeps 8 bytes",
     ]
 
 
-def test_the_matrix_fails_on_a_slow_kernel_too(monkeypatch):
-    monkeypatch.setattr(compiling, "_outcomes", lambda *_: [Report(255, 1024, 8, ("is serialised",))])
-    assert compiling.compile_all([compiling.Job("hopper", H100, Build("slow", None))], 1, strict=True) == 1
+def test_the_matrix_fails_on_a_warning_too(monkeypatch):
+    monkeypatch.setattr(compiling, "_outcomes", lambda *_: [Report(255, 1024, 8, (), ("keeps 8 bytes",))])
+    assert compiling.compile_all([compiling.Job("hopper", H100, Build("spills", None))], 1, strict=True) == 1
 
 
 KINDS = {

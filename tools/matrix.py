@@ -52,7 +52,7 @@ def main() -> int:
     for name in arguments.toolchains:
         python = sys.executable if name in INSTALLED else python_with(*TOOLCHAINS[name])
         with tempfile.TemporaryDirectory() as cache:
-            variables = os.environ | {"UNDIVIDED_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+            variables = os.environ | {"UNDIVIDED_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}
             if subprocess.call([python, __file__, f"--inside={name}", *sys.argv[1:]], env=variables):
                 failed.append(name)
     print(f"Failed: {', '.join(failed)}" if failed else "All passed")
@@ -76,9 +76,13 @@ def _compile(toolchain: str, arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     compiler, release = toolchain.split("-")
     if compiler == "nvrtc":
-        backend, version, dtypes, head_sizes = "hopper", _nvrtc_version(), [], []
+        backend, version, requests = "hopper", _nvrtc_version(), [([], [], True)]
     else:
-        backend, version, dtypes, head_sizes = "triton", triton.version(), [torch.bfloat16], [(128, 128)]
+        # Every kind at one size, and plain calls at the sizes that strain shared memory.
+        sizes = {torch.bfloat16: (64, 256, 512), torch.float32: (128, 512)}
+        requests = [([torch.bfloat16], [(128, 128)], True)]
+        requests += [([dtype], [(dim, dim) for dim in dims], False) for dtype, dims in sizes.items()]
+        backend, version = "triton", triton.version()
     title = "{} {}.{}".format(compiler, *version)
     if release[0].isdigit() and title != f"{compiler} {release}":
         raise SystemExit(f"{title} was loaded in place of {release}: use a CPU build of PyTorch, which loads none")
@@ -91,13 +95,12 @@ def _compile(toolchain: str, arguments: argparse.Namespace) -> int:
         if obstacle := builds.obstacle(backend, gpu.capability):
             print(f"{gpu.architecture} is left out, as in a real call: {obstacle}")
             continue
-        offered = {
-            build.name: build for build in builds.ahead(backend).builds(gpu.capability, dtypes, head_sizes, True)
-        }
+        ahead = builds.ahead(backend)
+        offered = {build.name: build for request in requests for build in ahead.builds(gpu.capability, *request)}
         jobs += [compiling.Job(backend, gpu, build) for name, build in offered.items() if arguments.match.search(name)]
     chosen = jobs[arguments.part]
     failures = compiling.compile_all(chosen, arguments.jobs or compiling.DEFAULT_JOBS, strict=True)
-    print(f"{title}: {failures} failed of {len(chosen)} compiled of {len(jobs)}, in {time.monotonic() - started:.0f} s")
+    print(f"{title}: compiled {len(chosen)} of {len(jobs)} in {time.monotonic() - started:.0f} s, {failures} failed")
     return int(failures > 0)
 
 

@@ -19,7 +19,7 @@ def _empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("config", dict.fromkeys(ahead.every_config()), ids=lambda config: source(config).name)
 def test_compiles_cleanly(config):
     report = ahead.precompile(config)
-    assert (report.spill_bytes, report.faults) == (0, ())
+    assert (report.spill_bytes, report.faults, report.warnings) == (0, (), ())
     assert report.shared_bytes <= configs.SHARED_LIMIT
 
 
@@ -48,9 +48,9 @@ extern "C" __global__ void KERNEL(float* out, u32 a, int n) {
   *out = local[a];
 }"""
     _, log = compiler.build_verbosely(code._replace(main=main))
-    faults = " ".join(ahead.report(log, 0).faults)
-    assert "serialized" in faults
-    assert "256 bytes in local memory" in faults
+    report = ahead.report(log, 0)
+    assert "serialized" in report.faults[0]
+    assert report.warnings == ("keeps 256 bytes in local memory",)
 
 
 @pytest.mark.parametrize("features", [{}, *ahead.TRAINING], ids=str)

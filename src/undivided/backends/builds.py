@@ -13,7 +13,8 @@ class Report(NamedTuple):
     registers: int  # of a thread
     shared_bytes: int  # of a block, static and dynamic together
     spill_bytes: int  # stored by a thread
-    faults: tuple[str, ...] = ()  # what else is wrong with it, such as a serialised wgmma
+    faults: tuple[str, ...] = ()  # what makes it unfit for use, such as a serialised wgmma
+    warnings: tuple[str, ...] = ()  # what a user can live with, but we should mend
 
 
 class Build(NamedTuple):

@@ -21,20 +21,20 @@ class Job(NamedTuple):
 
 
 def compile_all(jobs: Sequence[Job], workers: int, *, strict: bool = False) -> int:
-    """Prints a table as it goes, and returns how many failed. With `strict`, a kernel that runs slowly has too."""
+    """Prints a table as it goes, and returns how many failed. With `strict`, a warning is a failure."""
     print(f"{'back end':8}  {'arch':6}  registers  shared KiB  spilled  kernel", flush=True)
     failures = 0
     for job, outcome in zip(jobs, _outcomes(jobs, workers), strict=True):
         if isinstance(outcome, str):
-            figures, errors, faults = f"{'-':>9}  {'-':>10}  {'-':>7}", [outcome], []
+            figures, errors, warnings = f"{'-':>9}  {'-':>10}  {'-':>7}", [outcome], []
         else:
             figures = f"{outcome.registers:9}  {outcome.shared_bytes / 1024:10.1f}  {outcome.spill_bytes:7}"
-            errors, faults = [], [*outcome.faults]
+            errors, warnings = [*outcome.faults], [*outcome.warnings]
             if outcome.shared_bytes > job.gpu.shared_bytes:
                 errors.append(f"needs more shared memory than the {job.gpu.shared_bytes // 1024} KiB of the card")
         if strict:
-            errors, faults = errors + faults, []
-        notes = [f"  failed: {error}" for error in errors] + [f"  warning: {fault}" for fault in faults]
+            errors, warnings = errors + warnings, []
+        notes = [f"  failed: {error}" for error in errors] + [f"  warning: {text}" for text in warnings]
         print(f"{job.backend:8}  {job.gpu.architecture:6}  {figures}  {job.build.name}", *notes, sep="\n", flush=True)
         failures += bool(errors)
     return failures

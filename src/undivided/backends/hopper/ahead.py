@@ -79,10 +79,10 @@ def report(log: str, dynamic_shared_bytes: int) -> Report:
     registers, spilled = number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores")
     if not registers:
         raise RuntimeError(f"the assembler gave no account of the kernel:\n{log}")
-    faults = [line.strip() for line in log.splitlines() if "Potential Performance Loss" in line or "warning" in line]
-    if stack := number(r"(\d+) bytes stack frame"):
-        faults.append(f"keeps {stack} bytes in local memory")
-    return Report(registers, dynamic_shared_bytes + number(r"(\d+) bytes smem"), spilled, tuple(faults))
+    faults, warnings = (tuple(re.findall(f"{start}.*", log)) for start in ("Potential Performance Loss", "warning"))
+    if local := max(spilled, number(r"(\d+) bytes stack frame")):
+        warnings += (f"keeps {local} bytes in local memory",)
+    return Report(registers, dynamic_shared_bytes + number(r"(\d+) bytes smem"), spilled, faults, warnings)
 
 
 def every_config() -> Iterator[Config]:
