@@ -1,10 +1,10 @@
 """Time a Llama training step on packed documents through transformers, with "undivided" and with "sdpa".
 
 The model has random weights and the widths of a Llama 3, but only a few layers and a vocabulary of 32,000, so that the
-output layer takes about the share that it has in the whole model. A step is the forward and backward pass in bfloat16,
-without an optimiser. Document lengths are log-normal, and the last one is cut to fill the row. Both implementations
-get the same tokens and position ids, from which transformers builds a dense mask for "sdpa". The "unpacked" row
-is for scale only: it takes all tokens for one document, so it needs no mask and computes something else.
+output layer does not dominate. A step is the forward and backward pass in bfloat16, without an optimiser. Document
+lengths are log-normal, and the last one is cut to fill the row. Both implementations get the same tokens and position
+ids, from which transformers builds a dense mask for "sdpa". The "unpacked" row is for scale only: it takes all tokens
+for one document, so it needs no mask and computes something else.
 """
 
 import argparse

@@ -101,6 +101,13 @@ def test_causal_bias_stays_implicit(ran, make, seq_q):
     assert [(problem.mask, problem.bias) for problem in ran] == [(None, None)] * 2
 
 
+@pytest.mark.parametrize(("outer", "seq_k"), [((0,), 7), ((0, 2), 7), ((2, 2), 0)])
+def test_empty_inputs(outer, seq_k):
+    inputs = leaves((*outer, 5, 8), (*outer, seq_k, 8), (*outer, seq_k, 6))
+    out, *gradients = with_gradients(scaled_dot_product_attention(*inputs), inputs)
+    assert_close([out, *gradients], [torch.zeros(*outer, 5, 6).double(), *map(torch.zeros_like, inputs)])
+
+
 def test_dropout():
     q, k = leaves((8, 4, 16, 8), (8, 4, 16, 8))
     v = torch.eye(16).to(q).expand(8, 4, 16, 16)

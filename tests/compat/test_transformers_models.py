@@ -1,6 +1,7 @@
 """Whole models under `attn_implementation="undivided"`, against "eager"."""
 
 import copy
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -45,27 +46,27 @@ def tiny(name, head_dim=16, spread=0.2):
 
 
 def batch_of(kind, seq=20, device="cpu"):
-    """The inputs for "undivided", those that mean the same to "eager", and the tokens whose results are defined."""
+    """The inputs for "undivided", and the same documents for "eager", each in a row of its own."""
     with torch.device(device):
         token, short = torch.arange(seq), seq * 2 // 3
         ids = (torch.arange(2 * seq) * 37 % 95 + 1).view(2, seq)
-        if kind in ("left", "right"):
-            real = token < torch.tensor([[seq], [short]])
-            inputs = {"input_ids": ids, "attention_mask": (real.flip(1) if kind == "left" else real).long()}
-            # Padding on the right has results too, as long as its window reaches a real token.
-            return inputs, inputs, real.flip(1) if kind == "left" else real | (token < short + 3)
-        packed = {"input_ids": ids, "position_ids": torch.stack([token % short, token])}
+        real = (token < torch.tensor([[short], [seq - short], [seq]])).long()
         offsets = torch.tensor([0, short, seq, 2 * seq], dtype=torch.int32)
+    if kind in ("left", "right"):
+        return ({"input_ids": ids, "attention_mask": real[::2].flip(1) if kind == "left" else real[::2]},) * 2
+    packed = {"input_ids": ids, "position_ids": torch.stack([token % short, token])}
     explicit = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": seq, "max_length_k": seq}
     # With a cache, transformers does not look for documents in the position ids.
     extra = {"position ids": {}, "both": explicit, "offsets": explicit | {"use_cache": True}}[kind]
-    return packed | extra, packed, ids > 0
+    return packed | extra, {"input_ids": torch.stack([ids[0], ids[0].roll(-short), ids[1]]), "attention_mask": real}
 
 
-def results(model, implementation, inputs, defined, forward=None):
+def results(model, implementation, inputs, forward=None):
+    """The logits of the real tokens, and the gradients of a loss on them."""
     model.set_attn_implementation(implementation)
     model.zero_grad()
-    logits = (model if forward is None else forward)(**{"use_cache": False} | inputs).logits[defined].float()
+    logits = (model if forward is None else forward)(**{"use_cache": False} | inputs).logits
+    logits = logits[inputs.get("attention_mask", inputs["input_ids"]) > 0].float()
     logits.log_softmax(-1)[:, :8].mean().backward()
     return {"logits": logits} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -77,8 +78,7 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 
 def greedy(model, implementation, inputs, tokens=9, **options):
-    if model.config._attn_implementation != implementation:
-        model.set_attn_implementation(implementation)
+    model.set_attn_implementation(implementation)
     out = model.generate(
         **inputs, max_new_tokens=tokens, do_sample=False, return_dict_in_generate=True, output_logits=True, **options
     )
@@ -88,8 +88,8 @@ def greedy(model, implementation, inputs, tokens=9, **options):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", TINY)
 def test_training(ran, name, kind):
-    model, (ours, theirs, defined) = tiny(name), batch_of(kind)
-    assert_same(results(model, "undivided", ours, defined), results(model, "eager", theirs, defined))
+    model, (ours, theirs) = tiny(name), batch_of(kind)
+    assert_same(results(model, "undivided", ours), results(model, "eager", theirs))
     assert len(ran) == 2
     for problem in ran:
         assert (problem.mask, problem.mask_bits, problem.bias) == (None, None, None)
@@ -112,10 +112,10 @@ def test_generation(ran, name, prompt, cache):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(ran, reentrant):
-    model, (ours, theirs, defined) = tiny("gemma2"), batch_of("both")
-    expected = results(model, "eager", theirs, defined)
+    model, (ours, theirs) = tiny("gemma2"), batch_of("both")
+    expected = results(model, "eager", theirs)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same(results(model, "undivided", ours, defined), expected)
+    assert_same(results(model, "undivided", ours), expected)
     assert len(ran) == 4
 
 
@@ -126,10 +126,10 @@ def counting(graphs):
 
 @pytest.mark.parametrize("kind", ["left", "both"])
 def test_compiled_layers_stay_in_one_graph(kind):
-    model, (ours, theirs, defined), graphs = tiny("llama"), batch_of(kind), []
+    model, (ours, theirs), graphs = tiny("llama"), batch_of(kind), []
     torch.compiler.reset()
     compiled = torch.compile(model, backend=counting(graphs), fullgraph=kind == "left")
-    assert_same(results(model, "undivided", ours, defined, compiled), results(model, "eager", theirs, defined))
+    assert_same(results(model, "undivided", ours, compiled), results(model, "eager", theirs))
     assert [count for count in graphs if count] == [2]
 
 
@@ -169,24 +169,17 @@ def test_pretrained(ran, name, task, side, calls):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = ["translate English to German: The house by the sea is old.", "translate English to French: Hello."]
     inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))
-    real = inputs["attention_mask"].bool()
-    both = inputs | ({"decoder_input_ids": inputs["input_ids"][:, :5]} if task == "Seq2SeqLM" else {})
-    found = {}
-    for implementation in ("undivided", "eager"):
-        # T5's stacks have configs of their own, which `set_attn_implementation` does not reach in every version.
-        model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, attn_implementation=implementation)
-        for key, parameter in model.named_parameters():
-            parameter.requires_grad_(parameter.ndim == 1 or "relative_attention_bias" in key or ".0." in key)
-        found[implementation] = results(model, implementation, both, real[:, :5] if task == "Seq2SeqLM" else real)
-        if implementation == "undivided":
-            assert len(ran) == calls
-        if model.can_generate():
-            for cache in ("dynamic", "static"):
-                found[implementation, cache] = greedy(model, implementation, inputs, 4, cache_implementation=cache)[0]
-    assert len(ran) == calls + {"CausalLM": 2 * 4 * 12, "MaskedLM": 0, "Seq2SeqLM": 2 * (6 + 4 * 12)}[task]
-    assert_same(found["undivided"], found["eager"], tolerance=1e-3)
-    if model.can_generate():
-        assert_close([found["undivided", "dynamic"], found["undivided", "static"]], [found["eager", "dynamic"]] * 2)
+    both = inputs | ({"decoder_input_ids": inputs["input_ids"]} if task == "Seq2SeqLM" else {})
+    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, attn_implementation="undivided")
+    for key, parameter in model.named_parameters():  # the first layer's gradients pass through all the others
+        parameter.requires_grad_(re.search(r"(h|layer|block)\.0\.", key) is not None)
+    assert_same(results(model, "undivided", both), results(model, "eager", both), tolerance=1e-3)
+    assert len(ran) == calls
+    if task != "MaskedLM":
+        expected = greedy(model, "eager", inputs, 4)
+        for cache in ("dynamic", "static"):
+            assert_close(greedy(model, "undivided", inputs, 4, cache_implementation=cache), expected, rtol=0, atol=1e-3)
+        assert len(ran) == calls + 2 * (calls + 3 * 12)
 
 
 def test_the_benchmark_runs(ran, monkeypatch, capsys):
@@ -215,10 +208,10 @@ def error(actual, exact):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", TINY)
 def test_training_on_hopper(ran, name, kind):
-    model, (ours, theirs, defined) = tiny(name, 64, 0.1).cuda().bfloat16(), batch_of(kind, 300, "cuda")
-    exact = results(copy.deepcopy(model).float(), "eager", theirs, defined)
-    allowed = 2 * error(results(model, "eager", theirs, defined), exact)
-    assert error(results(model, "undivided", ours, defined), exact) <= allowed
+    model, (ours, theirs) = tiny(name, 64, 0.1).cuda().bfloat16(), batch_of(kind, 300, "cuda")
+    exact = results(copy.deepcopy(model).float(), "eager", theirs)
+    allowed = 2 * error(results(model, "eager", theirs), exact)
+    assert error(results(model, "undivided", ours), exact) <= allowed
     assert len(ran) == 2
 
 

@@ -113,8 +113,9 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, enable_gqa
         if len(shape) > rank or any(a != 1 and a != b for a, b in zip(shape[::-1], full[::-1], strict=False)):
             raise ValueError(f"attn_mask must broadcast to (..., Sq, Sk) = {full}, got {shape}")
         options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    # PyTorch's fused kernels lay the output out as the query is, and models count on that to join the heads in a view.
-    if q.stride(-3) < q.stride(-2):
+    if q.shape[-3] == 0:  # an empty batch of three axes has no heads, which `attention` refuses
+        out = q @ k.mT @ v
+    elif q.stride(-3) < q.stride(-2):  # as PyTorch's kernels do, so that models can join the heads in a view
         out = ud.attention(q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2), **options).transpose(-3, -2)
     else:
         out = ud.attention(q, k, v, layout="bhsd", **options)
@@ -155,7 +156,8 @@ def _jagged(q: Any, k: Any, v: Any, enable_gqa: bool, **options: Any) -> Tensor:
     if not all(isinstance(x.shape[2], torch.SymInt) for x in (q, k, v)) or k.shape[2] != v.shape[2]:
         shapes = [tuple(x.shape) for x in (q, k, v)]
         raise ValueError(f"query, key and value must be ragged in axis 2, and key and value alike, got {shapes}")
-    out = ud.attention_varlen(*[x.transpose(1, 2).values() for x in (q, k, v)], q.offsets(), k.offsets(), **options)
+    packed_q, packed_k, packed_v = [x.transpose(1, 2).values() for x in (q, k, v)]
+    out = ud.attention_varlen(packed_q, packed_k, packed_v, q.offsets(), k.offsets(), **options)
     return torch.nested.nested_tensor_from_jagged(out, q.offsets()).transpose(1, 2)
 
 
