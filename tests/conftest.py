@@ -14,6 +14,12 @@ settings.register_profile("repeatable", _UNTIMED, derandomize=True, max_examples
 settings.register_profile("explore", _UNTIMED, derandomize=False, max_examples=3000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "repeatable"))
 
+_TOO_LARGE_TO_INTERPRET = (
+    "test_counts_beyond_16_bits",
+    "test_deterministic_mode_neither_hangs_nor_varies",
+    "test_fp8_sums_keep_small_terms",
+)
+
 pytest.register_assert_rewrite("checking", "targets")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -48,6 +54,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if fault := KNOWN_FAULTS.get(item.name):
             item.add_marker(pytest.mark.xfail(reason=fault, raises=AssertionError, strict=False))
+        if "cpu-triton" in item.name and item.originalname in _TOO_LARGE_TO_INTERPRET:
+            item.add_marker(pytest.mark.skip(reason="too large for Triton's interpreter"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 from collections.abc import Iterator
 
 import torch
@@ -61,7 +62,14 @@ def obstacle(device: torch.device) -> str | None:
         return f"needs an NVIDIA GPU, and {gpu.name} runs on ROCm"
     if gpu is not None and gpu.capability < (8, 0):
         return "needs compute capability 8.0 or later, and {} has {}.{}".format(gpu.name, *gpu.capability)
+    if gpu is not None and gpu.present and not _has_c_compiler():
+        return "Triton needs a C compiler for its launchers: install gcc or clang, or set CC"
     return compile_obstacle(None if gpu is None else gpu.capability)
+
+
+def _has_c_compiler() -> bool:
+    """Where Triton looks for one. Its build for Windows brings its own."""
+    return os.name == "nt" or "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
 
 
 def compile_obstacle(capability: tuple[int, int] | None) -> str | None:

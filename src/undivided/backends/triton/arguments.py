@@ -172,7 +172,7 @@ class Backward(NamedTuple):
 class Flags(NamedTuple):
     """A boolean tensor as bytes."""
 
-    values: PerHead
+    start: PerHead
     row_stride: Long
     key_stride: Long
 

@@ -31,7 +31,7 @@ class Machine(NamedTuple):
     @staticmethod
     def of(device: torch.device) -> "Machine":
         gpu = devices.describe(device)
-        size = ((9, 0), 8) if gpu is None else (gpu.capability, gpu.multiprocessors)  # None: the interpreter
+        size = ((9, 0), 1) if gpu is None else (gpu.capability, gpu.multiprocessors)  # None: the interpreter
         return Machine(*size, lambda launch: launch.run(device))
 
 

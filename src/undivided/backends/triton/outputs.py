@@ -72,9 +72,11 @@ def _splits(problem: Problem, batch: Batch, config: Config, pack: int, longest: 
 
     if options.deterministic:
         least, chunks = _FIXED_CHUNK, _MOST_FIXED_CHUNKS
+    elif batch.sequences * queries * batch.heads > batch.seq_k:  # merging a row takes about as long as a key does
+        return _NO_SPLITS
     elif (chunks := _PROGRAMS_PER_SM * machine.multiprocessors // programs) > 1:
         least = _SHORTEST_CHUNK
-    elif problem.kv_lengths is not None or problem.packed:
+    elif tile_count == 1 and (problem.kv_lengths is not None or problem.packed):
         least, chunks = _LONG_CHUNK, _MOST_PROGRAMS_PER_SM * machine.multiprocessors // programs // ceil_div(rows, 64)
     else:
         return _NO_SPLITS

@@ -16,7 +16,7 @@ def pack(flags: Flags, words: tl.tensor, extent: Extent, c: tl.constexpr) -> Non
     program, per_line = tl.program_id(0), tl.cdiv(extent.seq_k, c.block)
     j, half, line = program // 2 % per_line * c.block + tl.arange(0, c.block), program % 2, program // 2 // per_line
     lines = tl.cdiv(extent.seq_q, 64)
-    starts = of_head(flags.values, line // lines // extent.heads, line // lines % extent.heads)
+    starts = of_head(flags.start, line // lines // extent.heads, line // lines % extent.heads)
     starts += tl.minimum(j, extent.seq_k - 1).to(tl.int64) * flags.key_stride
     found = tl.zeros((c.block,), tl.int32)
     for bit in tl.static_range(32):
