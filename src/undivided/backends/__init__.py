@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from undivided import devices
 from undivided.problem import Gradients, Problem, Result
 
 
@@ -23,4 +24,16 @@ class Backend(Protocol):
         """The upstream gradients have any strides. `d_lse` is None unless `return_lse`.
 
         `problem.bias.requires_grad` and `problem.sinks.requires_grad` say whether those gradients are wanted.
+
+        Unless it `recomputes`, it takes the probabilities from the result's stats, or without those from its LSE, and
+        dO . O from its output. A row's may come from a call with the same query and scoring over other keys.
         """
+
+
+def recomputes(name: str, lse: Tensor) -> bool:
+    """Whether a back end's `backward`, given this LSE, would run the forward again in place of reading its result."""
+    if name == "flash" and devices.describe(lse.device) is None:
+        from undivided.backends.flash.cpu import _MAX_BACKWARD_LSE
+
+        return not lse.abs().max().item() <= _MAX_BACKWARD_LSE
+    return name == "math"
