@@ -1,11 +1,21 @@
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-TRAIN = str(Path(__file__).parents[1] / "examples" / "train.py")
+from worlds import LOCAL_CPU
+
+ROOT = Path(__file__).parents[1]
+TRAIN = str(ROOT / "examples" / "train.py")
+
+
+def losses(output):
+    assert "median step time" in output
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
 @pytest.fixture
@@ -13,9 +23,7 @@ def train(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", [TRAIN, *arguments])
         runpy.run_path(TRAIN, run_name="__main__")
-        output = capsys.readouterr().out
-        assert "median step time" in output
-        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+        return losses(capsys.readouterr().out)
 
     return run
 
@@ -37,3 +45,28 @@ def test_a_text_of_the_users(train, tmp_path, capsys):
     with pytest.raises(SystemExit):
         train("--text", str(text), "--seq", "33")
     assert "must be longer than --seq" in capsys.readouterr().err
+
+
+def test_torchrun_gives_the_losses_of_one_process(train):
+    arguments = ["--device", "cpu", "--steps", "10", "--seq", "32", "--heads", "3"]  # an odd count takes the ring
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    environment = os.environ | LOCAL_CPU | {"PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*torchrun, TRAIN, *arguments], env=environment, capture_output=True, text=True, timeout=600, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert "in 2 processes" in done.stdout
+    assert losses(done.stdout) == pytest.approx(train(*arguments), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--seq", "30"], "--seq must be a multiple of 4"), (["--attention", "torch"], "--attention must be undivided")],
+)
+def test_what_processes_cannot_share(train, monkeypatch, capsys, arguments, message):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit):
+        train(*arguments)
+    assert message in capsys.readouterr().err
