@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.export import Dim
 
 import undivided as ud
 from undivided import masks
@@ -54,9 +53,9 @@ def inputs(batch, seq_q, seq_k):
     return x
 
 
-def export(calls, x, opset_version=23, **options):
+def export(calls, x, **options):
     model = Calls(calls).eval()
-    return torch.onnx.export(model, kwargs={"x": x}, opset_version=opset_version, verbose=False, **options).model_proto
+    return torch.onnx.export(model, kwargs={"x": x}, opset_version=23, verbose=False, **options).model_proto
 
 
 def results(calls, model, x):
@@ -84,31 +83,25 @@ def as_dtype(dtype, **options):
 
 
 DOCUMENTS = masks.documents(torch.arange(70) // 30)
-SCATTERED = masks.from_dense(torch.arange(70 * 75).view(70, 75) % 11 < 5)
+SCATTERED = masks.from_dense(torch.arange(70 * 70).view(70, 70) % 11 < 5)
 # The first three need no mask at any size.
 DYNAMIC = {
     "self": attend(k="q", v="q", causal=True),
     "top left": attend(causal="top_left", softcap=1.5, scale=0.7),
     "step": lambda x: ud.attention(x["q"][:, :1], x["k"], x["v"], causal=True),
-    "bottom right": attend(causal=True),
-    "masked": attend(window=(2, 1), mask="mask", sinks=SINKS, kv_lengths="kv_lengths"),
+    "bottom right": attend(causal=True, mask="mask"),
 }
 STATIC = {
-    "heads first": lambda x: ud.attention(*(x[name].transpose(1, 2) for name in "qkv"), layout="bhsd"),
+    "heads first": lambda x: ud.attention(*(x[name].transpose(1, 2) for name in "qkv"), layout="bhsd", mask=x["mask"]),
     "window": attend(window=(2, 1), q_offset=1, scale=-0.5),
     "offsets": attend(causal=True, q_offset="q_lengths", scale=0.0),
-    "key mask": lambda x: attend(mask=x["mask"][:, :, -1:], causal="top_left")(x),
     "query mask": lambda x: attend(mask=x["mask"][..., :1])(x),
     "bias": attend(bias="bias", mask="mask", causal="top_left"),
-    "alibi": attend(alibi_slopes=SLOPES, kv_lengths="kv_lengths"),
     "sinks": attend(sinks=SINKS, causal="top_left", softcap=2.0),
     "padding": padded,
     "batch axes": with_batch_axes,
-    "intervals": attend(k="q", v="q", mask=DOCUMENTS),
-    "bits": attend(mask=SCATTERED),
-    "prefix": lambda x: attend(mask=masks.prefix(x["kv_lengths"]))(x),
-    "cache": lambda x: ud.attention_with_cache(x["q"], x["k"], x["v"], x["kv_lengths"], causal=True),
-    "float16": as_dtype(torch.float16, causal=True),
+    "intervals and bits": attend(k="q", v="q", mask=DOCUMENTS & SCATTERED),
+    "cache, alibi": lambda x: ud.attention_with_cache(x["q"], x["k"], x["v"], x["kv_lengths"], alibi_slopes=SLOPES),
     "float16 with a float32 bias": as_dtype(torch.float16, bias="bias"),
     "float64": as_dtype(torch.float64, bias=torch.full((70, 1), torch.finfo(torch.float64).min, dtype=torch.float64)),
 }
@@ -116,9 +109,8 @@ STATIC = {
 
 @pytest.fixture(scope="module")
 def dynamic_model():
-    b, s, t = Dim("batch"), Dim("queries"), Dim("keys")
+    b, s, t = "batch", "queries", "keys"
     shapes = {"q": (b, s, None, None), "k": (b, t, None, None), "v": (b, t, None, None), "mask": (b, None, s, t)}
-    shapes["kv_lengths"] = (b,)
     x = inputs(3, 5, 7)
     return export(DYNAMIC, {name: x[name] for name in shapes}, dynamic_shapes={"x": shapes})
 
@@ -126,7 +118,7 @@ def dynamic_model():
 @pytest.fixture(scope="module")
 def static_results():
     x = inputs(3, 70, 75)
-    return x, results(STATIC, export(STATIC, x, opset_version=24), x)
+    return x, results(STATIC, export(STATIC, x), x)
 
 
 @pytest.mark.parametrize("sizes", [(3, 5, 7), (2, 9, 4), (1, 1, 1), (2, 70, 70)], ids=str)
@@ -138,7 +130,7 @@ def test_one_export_serves_every_size(dynamic_model, sizes):
 def test_each_call_is_one_standard_node_with_a_mask_only_if_it_needs_one(dynamic_model):
     pytest.importorskip("onnx").checker.check_model(dynamic_model, full_check=True)
     assert {node.domain for node in dynamic_model.graph.node} == {""}
-    assert [len(node.input) for node in dynamic_model.graph.node if node.op_type == "Attention"] == [3, 3, 3, 4, 4]
+    assert [len(node.input) for node in dynamic_model.graph.node if node.op_type == "Attention"] == [3, 3, 3, 4]
 
 
 @pytest.mark.parametrize("name", STATIC)

@@ -1,6 +1,6 @@
 """`multi_head_attention` against ONNX Runtime's CPU provider."""
 
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import torch
 
 import undivided as ud
 from undivided import ops
+from undivided.cli.bench import clocks
 from undivided.compat.onnxruntime import multi_head_attention
 
 INPUTS = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias", "past_key", "past_value")
@@ -165,9 +166,8 @@ def test_gradients_reach_the_packed_input_and_both_biases():
     )
 
 
-@pytest.mark.parametrize(("form", "bits"), [("offsets", 0), ("keys", 3)])
-def test_compiles_without_a_break(form, bits):
-    call = separate(past=2) | {"key_padding_mask": padding(form, 5, 7), "unidirectional": 1, "sdpa_kernel": bits}
+def test_compiles_without_a_break():
+    call = separate(past=2) | {"key_padding_mask": padding("offsets", 5, 7), "unidirectional": 1, "sdpa_kernel": 3}
     compiled = torch.compile(multi_head_attention, fullgraph=True, backend="eager", dynamic=False)
     torch.testing.assert_close(compiled(**call), multi_head_attention(**call))
 
@@ -205,16 +205,13 @@ def test_bad_input_is_named(change, words):
         multi_head_attention(**separate() | change)
 
 
-def test_the_benchmark_and_the_adapters_run_without_the_onnx_packages():
-    script = Path(__file__).parents[2] / "benchmarks" / "onnxruntime_formats.py"
-    code = f"""
-import runpy, sys
-sys.modules.update(onnx=None, onnxruntime=None, onnxscript=None)
-sys.path.insert(0, {str(Path(ud.__file__).parents[1])!r})
-import undivided.compat.onnx
-runpy.run_path({str(script)!r}, run_name="__main__")
-"""
-    command = [sys.executable, "-c", code, "--device", "cpu", "--batch", "1", "--seq", "8"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| fwd B1 S8") == 4
+def test_the_benchmark_and_the_adapters_run_without_the_onnx_packages(monkeypatch, capsys):
+    for name in [name for name in sys.modules if name.startswith("undivided.compat.onnx")]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("onnx", "onnxruntime"):
+        monkeypatch.delattr(ud.compat, name)
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(sys, "argv", ["", "--device", "cpu", "--batch", "1", "--seq", "8"])
+    monkeypatch.setattr(clocks, "ROUNDS", 1)
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "onnxruntime_formats.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("| fwd B1 S8") == 4

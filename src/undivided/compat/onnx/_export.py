@@ -4,6 +4,7 @@ The node has scale, softcap, grouped heads and top-left causal. All else that hi
 """
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,51 +20,65 @@ _OPSET = 23
 def attention(problem: Problem) -> Tensor:
     """Returns what a back end would: (batch, Sq, heads, V's dim)."""
     _refuse(problem)
-    options = problem.options
-    dtype = _dtype(problem)
-    q, k, v = (x.transpose(1, 2).to(dtype) for x in problem[:3])
-    seq_q, seq_k = q.shape[2], k.shape[2]
+    options, dtype = problem.options, _dtype(problem)
+    q, k, v = (x.to(dtype) for x in problem[:3])
+    seq_q, seq_k = q.shape[1], k.shape[1]
     i, j = torch.arange(seq_q, device=q.device)[:, None], torch.arange(seq_k, device=q.device)
 
     # Padding may hold NaN, which a weight of zero would not remove.
     conditions = []
     if problem.q_lengths is not None:
         conditions.append(i < _per_sequence(problem.q_lengths))
-        q = q.where(conditions[-1], 0)
+        q = q.where(conditions[-1].transpose(1, 2), 0)
     if (exists := _existing_keys(problem, j)) is not None:
         conditions.append(exists)
-        k, v = k.where(exists.mT, 0), v.where(exists.mT, 0)
+        k, v = (x.where(exists.transpose(1, 3), 0) for x in (k, v))
 
     offset = _offset(problem)
     ahead = j - i - offset
-    top_left = not isinstance(offset, Tensor) and statically_known_true(offset == 0)
-    is_causal = top_left and options.right == 0 and problem.sinks is None
     if options.left is not None:
         conditions.append(ahead >= -options.left)
-    if options.right is not None and not is_causal and not _sees_last_key(offset, options.right, seq_k):
-        conditions.append(ahead <= options.right)
     if problem.mask is not None:
         conditions.append(_flat_batch(problem.mask, options.batch_shape))
     if problem.mask_intervals is not None or problem.mask_bits is not None:
         conditions.append(forms.visible(forms.Forms(problem.mask_intervals, problem.mask_bits), i[:, 0], slice(None)))
-    mask = _mask(problem, conditions, ahead, dtype)
+    needs_mask = conditions or any(x is not None for x in (problem.bias, problem.alibi_slopes, problem.sinks))
+    is_causal = options.right == 0 and not needs_mask and _always(offset == 0)
+    if options.right is not None and not is_causal and not _always(offset + options.right >= seq_k - 1):
+        conditions.append(ahead <= options.right)
+    if (mask := _mask(problem, conditions, ahead, dtype)) is None:
+        return _node(problem, q, k, v, None, is_causal)
 
-    if mask is not None:
-        # onnxruntime broadcasts neither of the last two axes, and the operator pads the last.
-        mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, seq_q, seq_k)
-        if problem.sinks is not None:  # one more key, whose product and value are zero
-            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-            sinks = problem.sinks.to(dtype)[:, None, None].expand(mask.shape[0], -1, seq_q, 1)
-            mask = torch.cat([mask.expand(-1, q.shape[1], -1, -1), sinks], dim=3)
-    scale = options.scale
+    # onnxruntime broadcasts neither of the last two axes, and the operator pads the last.
+    mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, seq_q, seq_k)
+    if problem.sinks is not None:  # one more key, whose product and value are zero
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v))
+        sinks = problem.sinks.to(dtype)[:, None, None].expand(mask.shape[0], -1, seq_q, 1)
+        mask = torch.cat([mask.expand(-1, q.shape[2], -1, -1), sinks], dim=3)
+    # Only since onnx 1.23 does the standard give zeros for a query without keys.
+    sees_keys = (mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True)
+    out = _node(problem, q, k, v, mask, is_causal=False)
+    if options.heads_first:
+        return out.transpose(1, 2).where(sees_keys, 0).transpose(1, 2)
+    return out.where(sees_keys.transpose(1, 2), 0)
+
+
+def _node(problem: Problem, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    """In the caller's layout, since the operator has both."""
+    options, scale = problem.options, problem.options.scale
     if isinstance(scale, torch.SymFloat) or scale <= 0:  # the attribute is a constant, whose root is taken
         q, scale = q * scale, 1.0
-    attributes = {"is_causal": int(is_causal), "scale": scale, "softcap": options.softcap or 0.0}
+    attributes: dict[str, Any] = {"is_causal": int(is_causal), "scale": scale, "softcap": options.softcap or 0.0}
+    (batch, seq, heads, _), dim = q.shape, v.shape[3]
+    if options.heads_first:
+        inputs, shape = [x.transpose(1, 2) for x in (q, k, v)], [batch, heads, seq, dim]
+    else:
+        inputs, shape = [x.flatten(2) for x in (q, k, v)], [batch, seq, heads * dim]
+        attributes |= {"q_num_heads": int(heads), "kv_num_heads": int(k.shape[2])}
     # Not torch.onnx.ops.attention, which gives the output Q's head size.
-    out = torch.onnx.ops.symbolic(
-        "Attention", (q, k, v, mask), attributes, dtype=dtype, shape=(*q.shape[:3], v.shape[3]), version=_OPSET
-    )
-    return out.to(q.device, problem.out_dtype).transpose(1, 2)
+    out = torch.onnx.ops.symbolic("Attention", (*inputs, mask), attributes, dtype=q.dtype, shape=shape, version=_OPSET)
+    out = out.to(q.device, problem.out_dtype)
+    return out.transpose(1, 2) if options.heads_first else out.unflatten(2, (heads, dim))
 
 
 def _refuse(problem: Problem) -> None:
@@ -106,9 +121,9 @@ def _offset(problem: Problem) -> int | Tensor:
     return length_k - length_q
 
 
-def _sees_last_key(offset: int | Tensor, right: int, seq_k: int) -> bool:
-    """Whether even the first query does, as in a decoding step."""
-    return not isinstance(offset, Tensor) and statically_known_true(offset + right >= seq_k - 1)
+def _always(condition: bool | Tensor) -> bool:
+    """Whether it holds for all inputs, of every size that the export allows."""
+    return not isinstance(condition, Tensor) and statically_known_true(condition)
 
 
 def _flat_batch(x: Tensor, batch_shape: tuple[int, ...]) -> Tensor:

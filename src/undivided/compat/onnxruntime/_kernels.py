@@ -68,7 +68,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], sdpa_kernel: i
 
 
 def _backends(bits: int, cudnn_first: bool) -> list[str]:
-    """In the automatic order. MATH is always the fallback, which `blockwise` is here to keep the memory linear."""
+    """MATH is always the fallback. Here that is `blockwise`, which keeps the memory linear."""
     allowed = {"blockwise"}.union(*[kernel.backends for kernel in _KERNELS.values() if kernel.bit & bits])
     names = [name for name in dispatch.NAMES if name in allowed]
     return ["cudnn", *[name for name in names if name != "cudnn"]] if cudnn_first else names
