@@ -32,7 +32,8 @@ class Blocks(NamedTuple):
 
 @triton.jit
 def within(x: tl.tensor, bounds: Range) -> tl.tensor:
-    return (bounds.start <= x) & (x < bounds.end)
+    """In one comparison."""
+    return (x - bounds.start).to(tl.uint32) < tl.maximum(bounds.end - bounds.start, 0).to(tl.uint32)
 
 
 @triton.jit

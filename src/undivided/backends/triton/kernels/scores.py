@@ -89,6 +89,22 @@ def score(
 
 
 @triton.jit
+def _words(key: tl.tensor, first_query: tl.tensor, head: Head, call: Call, c: tl.constexpr) -> tl.tensor:
+    """For each pair, the 32 bits that hold its own. Each word is loaded once."""
+    queries: tl.constexpr = c.block if c.by_keys else c.rows
+    count: tl.constexpr = (queries + 31) // 32
+    word = first_query // 32 + tl.arange(0, count)
+    line = tl.minimum(word >> 1, (call.batch.seq_q - 1) // 64).to(tl.int64)
+    starts = head.bits + line * call.mask.line_stride + (word & 1)
+    words = tl.load((starts[None, :] if c.by_keys else starts[:, None]) + key * call.mask.key_stride)
+    if c.by_keys:
+        spread = tl.broadcast_to(words[:, :, None], (c.rows, count, queries // count))
+    else:
+        spread = tl.broadcast_to(words[:, None, :], (count, queries // count, c.block))
+    return tl.reshape(spread, (c.rows, c.block))
+
+
+@triton.jit
 def _outside(interval: tl.tensor, i: tl.tensor) -> tl.tensor:
     return (i < tl.load(interval)) | (i >= tl.load(interval + 1))
 
@@ -97,13 +113,7 @@ def _outside(interval: tl.tensor, i: tl.tensor) -> tl.tensor:
 def apply_mask(visible: tl.tensor, pairs: Pairs, head: Head, call: Call, c: tl.constexpr) -> tl.tensor:
     key = tl.minimum(pairs.j, call.batch.seq_k - 1)
     if c.bits:
-        found = tl.zeros(visible.shape, tl.int32)
-        for n in tl.static_range(((c.block if c.by_keys else c.rows) + 31) // 32):
-            word = pairs.first_query // 32 + n
-            line = tl.minimum(word // 2, (call.batch.seq_q - 1) // 64).to(tl.int64)
-            words = tl.load(head.bits + (line * call.mask.line_stride + word % 2) + key * call.mask.key_stride)
-            found |= words & tl.where(pairs.i >> 5 == word, 1 << (pairs.i & 31), 0)
-        visible &= found != 0
+        visible &= _words(key, pairs.first_query, head, call, c) & (1 << (pairs.i & 31)) != 0
     intervals = head.intervals + key.to(tl.int64) * (2 * c.intervals)
     if c.intervals <= 4:  # Triton pipelines only innermost loops
         for n in tl.static_range(c.intervals):
