@@ -98,6 +98,11 @@ def describe(device: torch.device) -> Gpu | None:
     )
 
 
+def usable() -> list[torch.device]:
+    """PyTorch counts the cards even under a driver that is too old for it."""
+    return [torch.device("cuda", index) for index in range(torch.cuda.is_available() * torch.cuda.device_count())]
+
+
 def cudnn_version() -> tuple[int, int, int] | None:
     try:
         number = torch.backends.cudnn.version()

@@ -88,7 +88,7 @@ def arguments_of(
 
     if kind.mask:
         options["mask"] = torch.ones((), dtype=torch.bool, device=device).expand(seq_q, seq_k)
-    floats = {"bias": (heads, seq_q, seq_k)} if kind.bias else {}
+    floats: dict[str, tuple[int, ...]] = {"bias": (heads, seq_q, seq_k)} if kind.bias else {}
     floats |= {name: (heads,) for name, used in (("alibi_slopes", kind.alibi), ("sinks", kind.sinks)) if used}
     options |= {name: new(size, dtype) for name, size in floats.items()}
     options |= {"softcap": 30.0 if kind.softcap else None, "dropout": 0.1 * kind.dropout}

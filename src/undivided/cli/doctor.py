@@ -1,7 +1,7 @@
 """Show what Undivided finds on this machine, and check each back end."""
 
 import argparse
-import importlib.metadata
+import importlib
 import json
 import os
 import platform
@@ -26,9 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns 1 if a back end takes the check and fails it."""
-    gpus = {}  # one of each model
-    for device in (torch.device("cuda", index) for index in range(torch.cuda.device_count())):
-        gpus.setdefault(_gpu(device), device)
+    gpus = {_gpu(device): device for device in reversed(devices.usable())}  # the first of each model
     places = [*gpus.values()] or [torch.device("cpu")]
     names = [name for name in dispatch.NAMES if name != "math"]
     found = {
@@ -107,10 +105,10 @@ def _verdict(name: str, device: torch.device) -> tuple[str, str]:
     dtype = torch.float32 if device.type == "cpu" else torch.float16  # which every GPU back end takes, on every card
     *inputs, d_out = torch.randn(4, *_SHAPE, generator=torch.Generator().manual_seed(0)).to(dtype).unbind()
 
-    def results(backend: str, *place: Any) -> list[Tensor]:
-        q, k, v = (tensor.to(*place, copy=True).requires_grad_() for tensor in inputs)
+    def results(backend: str, place: Any) -> list[Tensor]:
+        q, k, v = (tensor.to(place, copy=True).requires_grad_() for tensor in inputs)
         out = ud.attention(q, k, v, causal=True, backend=backend)
-        return [tensor.cpu() for tensor in (out.detach(), *torch.autograd.grad(out, (q, k, v), d_out.to(*place)))]
+        return [tensor.cpu() for tensor in (out.detach(), *torch.autograd.grad(out, (q, k, v), d_out.to(place)))]
 
     probe = inputs[0].to(device, copy=True).requires_grad_()
     if reasons := ud.explain(probe, probe, probe, causal=True, backend=name).reasons[name]:

@@ -5,8 +5,6 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from undivided import devices, jit
 from undivided.backends import builds
 from undivided.backends.builds import Features
@@ -70,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def plan(arguments: argparse.Namespace) -> list[Job]:
-    gpus = arguments.arch or [devices.describe(torch.device("cuda", n)) for n in range(torch.cuda.device_count())]
+    gpus = arguments.arch or [*map(devices.describe, devices.usable())]
     if not gpus:
         raise UsageError(f"there is no GPU here, so --arch must name some of {', '.join(devices.ARCHITECTURES)}")
     backends = [arguments.backend] if arguments.backend else builds.COMPILED

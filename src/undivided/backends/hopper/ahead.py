@@ -147,7 +147,7 @@ def _for_features(dtype: torch.dtype, dim: int, dim_v: int, features: Features) 
 
 
 def _kind_and_options(dim: int, dim_v: int, fields: dict[str, Any]) -> tuple[kinds.Kind, Options]:
-    fields = {"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v, "scale": 0.1} | fields
+    fields = {"dtype": torch.bfloat16, "dim": dim, "dim_v": dim_v, "scale": 0.1, **fields}
     options = Options(**{name: fields.pop(name) for name in Options._fields if name in fields})
     return kinds.Kind(**fields), options
 
