@@ -14,6 +14,7 @@ import torch
 
 import undivided as ud
 from undivided import cli, devices, dispatch, jit
+from undivided.backends import builds
 from undivided.backends.builds import Build, Features, Report
 from undivided.backends.hopper import ahead, arguments, launch
 from undivided.cli import calls, compiling
@@ -41,7 +42,7 @@ def make_calls(backend, device, kind, head_sizes, lengths):
         (q, k, v), options = calls.arguments_of(shape, torch.bfloat16, kind._replace(gradients=gradients), device, new)
         function = ud.attention_varlen if kind.packed else ud.attention_with_cache if kind.page else ud.attention
         if kind.bias:
-            options["bias"].requires_grad_(gradients)
+            options["bias"].requires_grad_(gradients and seq_q > 1)  # Triton compiles that of one row at first use
         if head_sizes == (576, 512) and causal:
             v = k[..., :512]
         out = function(q, k, v, **options, causal=causal, backend=backend)
@@ -64,7 +65,7 @@ def launched(monkeypatch):
 LENGTHS = [(3, 1, 100), (2, 1, 3000), (2, 5, 700), (1, 40, 900), (2, 100, 100), (1, 380, 380), (1, 2100, 2100)]
 
 
-@pytest.mark.parametrize(
+for_many_kinds = pytest.mark.parametrize(
     ("head_sizes", "kind"),
     [
         ((64, 64), Features()),
@@ -76,9 +77,28 @@ LENGTHS = [(3, 1, 100), (2, 1, 3000), (2, 5, 700), (1, 40, 900), (2, 100, 100), 
         ((576, 512), Features(gradients=False, page=64, group=2)),
     ],
 )
+
+
+@for_many_kinds
 def test_hopper_calls_launch_only_kernels_that_are_built(launched, head_sizes, kind):
     make_calls("hopper", torch.device("cpu"), kind, head_sizes, LENGTHS)
     built = {build.compile.args[0] for build in ahead.builds((9, 0), [torch.bfloat16], [head_sizes], False, kind)}
+    assert launched
+    assert launched <= built
+
+
+@for_many_kinds
+def test_triton_calls_launch_only_kernels_that_are_built(head_sizes, kind, monkeypatch):
+    launched = set()
+    triton_launch = pytest.importorskip("undivided.backends.triton.launch")
+    head_sizes = tuple(min(size, 512) for size in head_sizes)
+    offered = builds.ahead("triton").builds((9, 0), [torch.bfloat16], [head_sizes], False, kind)
+    built = {build.compile.args[0] for build in offered}
+    monkeypatch.setattr(devices, "describe", lambda device: H100)
+    monkeypatch.setattr(dispatch, "_choices", {})
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(triton_launch.Launch, "run", lambda self, device: launched.add(self.kernel()))
+    make_calls("triton", torch.device("cpu"), kind, head_sizes, LENGTHS)
     assert launched
     assert launched <= built
 

@@ -244,10 +244,11 @@ def machine(monkeypatch):
             raise RuntimeError("no such library")
         return version
 
-    def choices(architecture, nvrtc=(13, 0), cuda=13, triton_version=(3, 6), **card):
+    def choices(architecture, nvrtc=(13, 0), cuda=13, triton_version=(3, 7), **card):
         monkeypatch.setattr(compiler, "version", lambda: installed(nvrtc))
         monkeypatch.setattr(driver, "cuda_major", lambda: installed(cuda))
         monkeypatch.setattr(jit, "obstacle", jit.obstacle.__wrapped__)
+        monkeypatch.setenv("CC", "cc")
         monkeypatch.setattr(triton, "version", lambda: triton_version)
         monkeypatch.setattr(dispatch, "_PROCESS_CANDIDATES", "")
         gpu = dataclasses.replace(devices.typical(architecture), **{"present": True, "cudnn": (9, 19, 0)} | card)

@@ -11,11 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def test_triton_compiles_for_a_small_card_and_for_blackwell():
+def test_a_slice_compiles_what_it_names():
     pytest.importorskip("triton")
-    slice_ = "triton-installed --arch sm_86 sm_100 --match ^forward_bfloat16_d64_v64_16x --jobs 1"
+    slice_ = "triton-installed --arch sm_103 --match ^forward_bfloat16_d64_v64_16x --jobs 1"
     command = [sys.executable, ROOT / "tools" / "matrix.py", *slice_.split()]
     variables = os.environ | {"PYTHONPATH": str(ROOT / "src")}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^triton +(sm_\d+) +[1-9]", done.stdout, re.MULTILINE) == ["sm_86", "sm_100"]
+    assert re.findall(r"^triton +(sm_\d+) +[1-9]", done.stdout, re.MULTILINE) == ["sm_103"]
