@@ -37,9 +37,10 @@ def in_hopper_scope(call, mode):
     return sizes_fit and call.out_dtype in (torch.float16, torch.bfloat16)
 
 
-def in_triton_scope(call):
-    """What the Triton kernels promise to run."""
-    return max(call.q.shape[-1], call.v.shape[-1]) <= 512 and call.out_dtype != torch.float64
+def in_triton_scope(call, mode):
+    """What the Triton kernels promise to run on every GPU."""
+    widest = 256 if call.out_dtype == torch.float32 and mode.gradients else 512
+    return max(call.q.shape[-1], call.v.shape[-1]) <= widest and call.out_dtype != torch.float64
 
 
 class Target(NamedTuple):
@@ -69,7 +70,7 @@ class Target(NamedTuple):
             reasons = "; ".join(ud.explain(*tensors, **options).reasons[self.backend])
         if reasons and self.ours:
             excused = self.backend == "hopper" and not (in_hopper_scope(call, mode) and _on_hopper())
-            excused |= self.backend == "triton" and not (in_triton_scope(call) and _runs_triton(self.device))
+            excused |= self.backend == "triton" and not (in_triton_scope(call, mode) and _runs_triton(self.device))
             assert excused, f"{self.backend} must run this call, but says: {reasons}"
         return reasons
 

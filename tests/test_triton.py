@@ -19,10 +19,10 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def reasons(gpu, q=None):
+def reasons(gpu, q=None, needs_grad=False):
     q = empty(1, 8, 2, 64) if q is None else q
     with devices.imagine(gpu):
-        return "; ".join(backend.refusals(Problem(q, q, q, Options(1.0))))
+        return "; ".join(backend.refusals(Problem(q, q, q, Options(1.0, needs_grad=needs_grad))))
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,11 @@ def test_obstacles(version, gpu, reason, monkeypatch):
 
 def test_limits(monkeypatch):
     monkeypatch.setattr(backend, "version", lambda: (3, 5))
-    monkeypatch.setenv("CC", "cc")
     gpu = devices.typical("sm_86")
-    assert not reasons(gpu, empty(1, 8, 2, 511, dtype=torch.float32))
+    wide = empty(1, 8, 2, 511, dtype=torch.float32)
+    assert not reasons(gpu, wide)
+    assert "too little shared memory" in reasons(gpu, wide, needs_grad=True)
+    assert not reasons(devices.typical("sm_80"), wide, needs_grad=True)
     assert "head sizes up to 512" in reasons(gpu, empty(1, 8, 2, 513))
     assert "not torch.float64" in reasons(gpu, empty(1, 8, 2, 64, dtype=torch.float64))
     assert "at most 2^29 rows" in reasons(gpu, empty(1, 2**29 + 1, 1, 8))

@@ -21,7 +21,7 @@ ARCHITECTURES = dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), 
 ARCHITECTURES |= {(10, 3): (3, 6), (12, 1): (3, 6), (11, 0): (3, 7)}
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
-_WIDEST = 512
+_WIDE_FLOAT32_BYTES = 132 * 1024  # 16 rows of each of q, k, v and d_out, and a little more
 _MOST_ROWS = 2**29  # sums of a few row numbers must fit 32 bits
 _MOST_TILES = 2**30
 
@@ -33,8 +33,12 @@ def refusals(problem: Problem) -> Iterator[str]:
     if q.dtype not in _DTYPES:
         yield f"takes float16, bfloat16, float32 and FP8, not {q.dtype}"
     batch, seq_q, heads, dim = q.shape
-    if max(dim, problem.v.shape[3]) > _WIDEST:
-        yield f"takes head sizes up to {_WIDEST}, not {dim} and {problem.v.shape[3]}"
+    dim_v, gpu = problem.v.shape[3], devices.describe(q.device)
+    cramped = gpu is not None and gpu.shared_bytes < _WIDE_FLOAT32_BYTES
+    if max(dim, dim_v) > 512:
+        yield f"takes head sizes up to 512, not {dim} and {dim_v}"
+    elif max(dim, dim_v) > 256 and q.dtype is torch.float32 and problem.options.needs_grad and cramped:
+        yield "has too little shared memory on this GPU for float32 gradients at head sizes above 256"
     longest = max(seq_q, problem.seq_k())
     packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
     if longest > _MOST_ROWS or heads * (batch * (longest // 16 + 1) + packed) > _MOST_TILES:

@@ -33,7 +33,8 @@ def builds(
     every_kind: bool,
     features: Features = Features(),  # noqa: B008
 ) -> Iterator[Build]:
-    gpu, kernels = devices.typical(capability), {}
+    gpu = devices.typical(capability)
+    kernels: dict[str, Kernel] = {}
     for dtype in dtypes:
         for dim, dim_v in head_sizes:
             for each in (features, *_EVERY_KIND) if every_kind else (features,):

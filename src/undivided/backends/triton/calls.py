@@ -93,11 +93,13 @@ def or_null(tensor: Tensor | None, null: Tensor = NO_INTS) -> Tensor:
 def batch_of(problem: Problem) -> Batch:
     options, offsets = problem.options, problem.cu_seqlens_q
     batch, seq_q, heads, _ = problem.q.shape
-    lengths = problem.q_lengths, problem.kv_lengths, problem.kv_starts, problem.q_offsets
     return Batch(
         or_null(offsets),
         or_null(problem.cu_seqlens_k),
-        *(or_null(x) for x in lengths),  # type: ignore[arg-type]
+        or_null(problem.q_lengths),
+        or_null(problem.kv_lengths),
+        or_null(problem.kv_starts),
+        or_null(problem.q_offsets),
         left=_OPEN if options.left is None else options.left,
         right=_OPEN if options.right is None else options.right,
         q_offset=options.q_offset or 0,

@@ -14,7 +14,7 @@ _ANY = 2**30
 _HOPPER = {
     64: (Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 2)),
+    256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
 }
 _LARGE = {
@@ -45,7 +45,10 @@ def _rule(kind: Kind) -> tuple[Tiles, Tiles, Tiles]:
         table = _HOPPER
     else:
         table = _LARGE if devices.typical(kind.capability).shared_bytes > 99 * _KIB else _SMALL
-    return table[max(*kind.widths, 64)]
+    for_out, by_queries, by_keys = table[max(*kind.widths, 64)]
+    if kind.bias is not None:  # Triton keeps the next blocks of a transposed bias in registers
+        by_keys = by_keys._replace(block=min(by_keys.block, 32))
+    return for_out, by_queries, by_keys
 
 
 def row_class(rows: int) -> int:
@@ -67,7 +70,7 @@ def backward(kind: Kind, bias_axes: str = "") -> tuple[Config, ...]:
     _, by_queries, by_keys = _rule(kind)
     first = Config(kind, by_queries, bias_pairs=bias_axes == "qk", bias_rows=bias_axes == "q")
     for_k = Config(kind, by_keys, by_keys=True, bias_rows=bias_axes == "k")
-    # A thread has 255 registers, and the sums of dK and dV may take 192 of them.
+    # A thread has 255 registers, and the sums of dK and dV may take 128 of them.
     if by_keys.rows * sum(kind.widths) <= 128 * 32 * by_keys.warps:
         return first, Config(kind, by_keys, by_keys=True, dv=True, bias_rows=for_k.bias_rows)
     return first, for_k, Config(kind, by_keys, by_keys=True, dx=False, dv=True)

@@ -36,7 +36,7 @@ _HUGE = tl.constexpr(1024.0)
 
 @triton.jit
 def backward(call: Call, back: Backward, grid: Grid, plan: Plan, c: tl.constexpr) -> None:
-    dtype: tl.constexpr = call.out.data.dtype.element_ty
+    dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
     place, number, first_head, tile = locate(tl.program_id(0), call, grid, plan, 1, c)
     sequence = sequence_at(number, call.batch)
     own, other = (sequence.keys, sequence.queries) if c.by_keys else (sequence.queries, sequence.keys)

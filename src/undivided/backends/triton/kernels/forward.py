@@ -40,7 +40,7 @@ _MOST_SPLITS = tl.constexpr(configs.MOST_SPLITS)
 def forward(
     call: Call, lse: tl.tensor, grid: Grid, plan: Plan, pages: Pages, descale: Descale, splits: Splits, c: tl.constexpr
 ) -> None:
-    dtype: tl.constexpr = call.out.data.dtype.element_ty
+    dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
     pack, runs = grid.heads, call.batch.heads // grid.heads
     # The first programs take the later chunks of split sequences.
     program, per_chunk = tl.program_id(0), call.batch.sequences * runs * splits.tiles

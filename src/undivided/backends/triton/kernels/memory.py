@@ -55,6 +55,6 @@ def block_rows(x: Rows, batch: tl.tensor, first: tl.tensor, head: tl.tensor, cou
 
 @triton.jit
 def page_slots(pages: Pages, sequence: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    place = (keys.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
+    place = (keys.to(tl.uint32) // tl.cast(pages.size, tl.uint32)).to(tl.int32)
     page = tl.load(pages.table + sequence.to(tl.int64) * pages.per_sequence + place, mask=wanted)
     return clamp(page, 0, pages.total - 1), keys - place * pages.size

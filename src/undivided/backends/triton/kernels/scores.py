@@ -65,6 +65,19 @@ def look_up(
 
 
 @triton.jit
+def _bias(pairs: Pairs, head: Head, call: Call, partial: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    bias = call.scoring.bias
+    i = tl.arange(0, c.block if c.by_keys else c.rows)[:, None]
+    j = tl.arange(0, c.rows if c.by_keys else c.block)[None, :]
+    if partial or not c.by_keys:
+        i = tl.minimum(i, call.batch.seq_q - 1 - pairs.first_query)
+    corner = head.bias + pairs.first_query.to(tl.int64) * bias.row_stride + pairs.first_key * bias.has_keys
+    inside = pairs.first_key + j < bias.columns if partial or c.by_keys else None
+    values = tl.load(corner + (i.to(tl.int64) * bias.row_stride + j), mask=inside)
+    return tl.trans(values) if c.by_keys else values
+
+
+@triton.jit
 def score(
     products: tl.tensor, pairs: Pairs, head: Head, call: Call, partial: tl.constexpr, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -74,11 +87,7 @@ def score(
         capped = tanh(products * factor, c)
         scores, factor = capped, call.scoring.softcap
     if c.bias:
-        bias = call.scoring.bias
-        rows = head.bias + tl.minimum(pairs.i, call.batch.seq_q - 1).to(tl.int64) * bias.row_stride
-        pointers = rows + (pairs.j - pairs.first_key * (1 - bias.has_keys))
-        values = tl.load(pointers, mask=pairs.j < bias.columns if partial or c.by_keys else None)
-        scores = tl.fma(scores, factor, widen(values))
+        scores = tl.fma(scores, factor, widen(_bias(pairs, head, call, partial, c)))
     elif c.scaled:
         scores *= factor
     if c.alibi:
