@@ -15,6 +15,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for peer in ("transformers", "onnxscript", "onnxruntime") if page.name == "migration.md" else ():
+        pytest.importorskip(peer)
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "an indented or unclosed block would go untested"
