@@ -12,7 +12,7 @@ _ANY = 2**30
 
 # For each widest head size: the forward pass, the pass by queries and the pass by keys.
 _HOPPER = {
-    64: (Tiles(128, 64, 4, 3), Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
     256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
@@ -61,6 +61,8 @@ def forward(kind: Kind, rows: int = _ANY) -> Config:
     tiles = _rule(kind)[0]
     if rows < tiles.rows:
         tiles = Tiles(rows, tiles.block, 4, tiles.stages)
+    if kind.paged:  # Triton shares the stages out between the page numbers and the keys
+        tiles = tiles._replace(stages=2 * tiles.stages - 1)
     return Config(kind, tiles)
 
 
