@@ -38,9 +38,9 @@ def run(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
         return derivatives.Attention.apply(call, *problem.tensors())[:2]
     if _tracing(problem.q):
         if _exporting_to_onnx():
-            from undivided.compat.onnx import _export
+            from undivided import exporting  # only now, as it loads SymPy
 
-            return _export.attention(problem), None
+            return exporting.attention(problem), None
         return ops.Call.of(problem, candidates, options.needs_grad).forward(*problem.tensors())[:2]
     if options.needs_grad:
         return _Attention.apply(problem, candidates, *problem[:3], problem.bias, problem.sinks)
