@@ -1,6 +1,7 @@
 """`undivided.compat.torch` against PyTorch's math kernel, and models under `override_sdpa` against themselves."""
 
 import threading
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -76,6 +77,12 @@ def test_masks_and_rows_that_see_nothing(ran, shape, additive):
     if additive:
         mask = torch.randn(shape, dtype=torch.float64).masked_fill(~mask, -torch.inf)
     check(ran, leaves(*PLAIN), attn_mask=mask)
+
+
+def test_a_scale_in_a_tensor(ran):
+    check(ran, leaves(*PLAIN), scale=torch.tensor(0.25))
+    with pytest.raises(TypeError, match="scale"):  # it would get no gradient
+        scaled_dot_product_attention(*leaves(*PLAIN), scale=torch.tensor(0.25, requires_grad=True))
 
 
 def test_a_mask_gets_its_gradient(ran):
@@ -254,6 +261,26 @@ def test_checkpointing_notices_a_backward_outside_the_block():
         out = checkpoint(encoder(), torch.randn(2, 6, 16), use_reentrant=False)
     with pytest.raises(CheckpointError):
         out.sum().backward()
+
+
+def test_reentrant_checkpointing_warns_if_its_dropout_may_be_repeated_outside_the_block():
+    (x,) = leaves((1, 2, 5, 8))
+
+    def attend(x, dropout=0.3):
+        return imported_early(x, x, x, None, dropout).sum()
+
+    with pytest.warns(UserWarning, match="wrong gradients") as caught, override_sdpa():
+        checkpoint(attend, x, use_reentrant=True)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        checkpoint(override_sdpa()(attend), x, use_reentrant=True).backward()
+        with override_sdpa():
+            checkpoint(attend, x, use_reentrant=True).backward()
+            checkpoint(attend, x, 0.0, use_reentrant=True)
+            for block in (nullcontext, torch.no_grad, torch.inference_mode):
+                with block():
+                    attend(x)
 
 
 def test_a_compiled_model_follows_the_block(ran):

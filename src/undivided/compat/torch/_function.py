@@ -1,20 +1,13 @@
-"""PyTorch's `scaled_dot_product_attention`, and a block within which existing models use it."""
+"""`scaled_dot_product_attention` as a call of `undivided.attention`."""
 
-import contextlib
 import math
-import types
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import undivided as ud
-
-__all__ = ["override_sdpa", "scaled_dot_product_attention"]
 
 _Causal = bool | Literal["top_left"]
 
@@ -44,6 +37,8 @@ def scaled_dot_product_attention(
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         _check_input(name, x, query)
+    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:  # PyTorch reads it as a number too
+        scale = float(scale)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     dropout = dropout_p if dropout_p < 1 else 0.0
@@ -57,17 +52,6 @@ def scaled_dot_product_attention(
             causal, attn_mask = _alignment(attn_mask, is_causal, query.shape[-2], key.shape[-2]), None
         out = _dense(query, key, value, attn_mask, enable_gqa, causal=causal, scale=scale, dropout=dropout)
     return out if dropout_p < 1 else out * 0
-
-
-@contextlib.contextmanager
-def override_sdpa() -> Iterator[None]:
-    """Within this block and on this thread, PyTorch's `scaled_dot_product_attention` is the one of this module.
-
-    That covers `nn.MultiheadAttention` and the layers built on it, and whatever a backward pass that starts within
-    the block recomputes.
-    """
-    with _Override():
-        yield
 
 
 def _check_input(name: str, x: object, query: Tensor) -> None:
@@ -159,43 +143,3 @@ def _jagged(q: Any, k: Any, v: Any, enable_gqa: bool, **options: Any) -> Tensor:
     packed_q, packed_k, packed_v = [x.transpose(1, 2).values() for x in (q, k, v)]
     out = ud.attention_varlen(packed_q, packed_k, packed_v, q.offsets(), k.offsets(), **options)
     return torch.nested.nested_tensor_from_jagged(out, q.offsets()).transpose(1, 2)
-
-
-def _without_hand_over(function: Any) -> Callable[..., Any]:
-    """A copy that runs its own body under a mode, where the original would hand itself to that mode again.
-
-    `torch.overrides.redispatch_function` does this in recent versions of PyTorch, but not in all that are supported.
-    """
-    names = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    del names["__name__"]  # or the compiler would look these up in the original's module
-    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-# A mode is switched off within a function that it intercepts. These may reach attention, so it must come back on.
-_CALLERS = {
-    function: _without_hand_over(function)
-    for function in (F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-}
-
-
-class _Override(TorchFunctionMode):
-    """Under any mode, `nn.MultiheadAttention` and `nn.TransformerEncoder` leave their fused inference paths alone."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch._C._nn.scaled_dot_product_attention:
-            return scaled_dot_product_attention(*args, **kwargs)
-        if func is Tensor.unflatten and torch.compiler.is_dynamo_compiling():
-            func = torch.unflatten  # under a mode, torch 2.9 to 2.13 cannot trace the method's call of super()
-        if func not in _CALLERS:
-            return func(*args, **kwargs)
-        if kwargs.get("need_weights") and not torch.compiler.is_compiling():
-            warnings.warn(
-                "MultiheadAttention stores every weight and does not use Undivided with need_weights=True, its "
-                "default; pass need_weights=False",
-                stacklevel=1,
-            )
-        with self:
-            return _CALLERS[func](*args, **kwargs)
