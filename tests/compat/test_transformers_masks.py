@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 
 from transformers import masking_utils as utils  # noqa: E402
 
-from undivided.compat.transformers import _rules, register  # noqa: E402
+from undivided.compat.transformers import _packing, _rules, register  # noqa: E402
 
 register()
 attend = transformers.AttentionInterface()["undivided"]
@@ -125,7 +125,39 @@ def test_offsets_count_through_the_batch(rule, batch):
     together = (ids[:, :, None] == ids[:, None, :]) & (ids < len(offsets))[:, None, :]
     plan, dense = (create(RULES[rule][0], name, **BATCHES[batch]) for name in ("undivided", "eager"))
     assert torch.equal(seen(plan, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets), visible(dense) & together)
-    assert plan.packed(offsets, offsets) is plan.packed(offsets, offsets)
+    assert _packing.by_offsets(plan, offsets, offsets) is _packing.by_offsets(plan, offsets, offsets)
+
+
+@pytest.mark.parametrize("batch", ["plain", "left", "right and empty", "holes"])
+@pytest.mark.parametrize(("rule", "cached"), [("causal", 0), ("causal", 50), ("window", 50), ("chunks", 0)])
+def test_documents_that_only_the_layers_hear_of(rule, cached, batch):
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=24 if rule == "window" else None)
+    cache, new = transformers.StaticCache(config, SEQ), SEQ - cached
+    cache.update(*torch.zeros(2, 2, 1, cached, 8), 0)
+    plan, dense = (create(RULES[rule][0], name, new, 2, cache, **BATCHES[batch]) for name in ("undivided", "eager"))
+    real = BATCHES[batch].get("attention_mask", torch.ones(2, SEQ, dtype=torch.bool))
+    seq_k, documents = plan.shape[3], ((POSITIONS == 0) & real & (cached < TOKEN)).cumsum(-1)
+    together = documents[:, cached:, None] == documents[:, None, -seq_k:]
+    assert torch.equal(seen(plan, new, seq_k, position_ids=POSITIONS[:, cached:]), visible(dense) & together)
+
+
+@pytest.mark.parametrize("filler", [-1, 0, 1])
+@pytest.mark.parametrize("batch", ["left", "right and empty", "holes"])
+def test_the_positions_of_padding_begin_no_document(batch, filler):
+    plan, real = create(utils.create_causal_mask, "undivided", **BATCHES[batch]), BATCHES[batch]["attention_mask"]
+    assert _packing.by_positions(plan, (real.cumsum(-1) - 1).where(real, filler)) is plan
+
+
+def test_documents_in_a_model_that_always_wants_a_mask():  # as Falcon does
+    plan = create(utils.create_causal_mask, "undivided", allow_is_causal_skip=False)
+    dense = create(utils.create_causal_mask, "eager", **BATCHES["packed"])
+    assert torch.equal(seen(plan, position_ids=POSITIONS), visible(dense))
+
+
+def test_positions_leave_cross_attention_and_several_axes_alone():
+    assert seen(create(utils.create_bidirectional_mask, "undivided"), position_ids=POSITIONS).all()
+    plan = create(utils.create_causal_mask, "undivided")
+    assert torch.equal(seen(plan, position_ids=POSITIONS.expand(3, -1, -1)), seen(plan))
 
 
 @pytest.mark.parametrize(

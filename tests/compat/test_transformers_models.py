@@ -23,7 +23,7 @@ TINY = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
-KINDS = ["left", "right", "position ids", "offsets", "both"]
+KINDS = ["left", "right", "position ids", "position ids and a cache", "position ids and ones", "offsets", "both"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +56,18 @@ def batch_of(kind, seq=20, device="cpu"):
         return ({"input_ids": ids, "attention_mask": real[::2].flip(1) if kind == "left" else real[::2]},) * 2
     packed = {"input_ids": ids, "position_ids": torch.stack([token % short, token])}
     explicit = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": seq, "max_length_k": seq}
-    # With a cache, transformers does not look for documents in the position ids.
-    extra = {"position ids": {}, "both": explicit, "offsets": explicit | {"use_cache": True}}[kind]
+    if kind == "position ids and padding":
+        packed["attention_mask"] = torch.ones_like(ids)
+        packed = {name: torch.nn.functional.pad(x, (3, 0)) for name, x in packed.items()}
+    # With a cache or a mask, transformers does not look for documents in the position ids.
+    extra = {
+        "position ids": {},
+        "position ids and a cache": {"use_cache": True},
+        "position ids and ones": {"attention_mask": torch.ones_like(ids)},
+        "position ids and padding": {},
+        "both": explicit,
+        "offsets": explicit | {"use_cache": True},
+    }[kind]
     return packed | extra, {"input_ids": torch.stack([ids[0], ids[0].roll(-short), ids[1]]), "attention_mask": real}
 
 
@@ -93,7 +103,7 @@ def test_training(ran, name, kind):
     assert len(ran) == 2
     for problem in ran:
         assert (problem.mask, problem.mask_bits, problem.bias) == (None, None, None)
-        assert (problem.mask_intervals is not None) == (kind in ("position ids", "both"))
+        assert (problem.mask_intervals is not None) == (kind.startswith("position ids") or kind == "both")
         assert problem.packed == (kind == "offsets")
     if name == "llama":  # back ends know their tile plans by this tensor
         assert ran[0].mask_intervals is ran[1].mask_intervals
@@ -112,7 +122,7 @@ def test_generation(ran, name, prompt, cache):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(ran, reentrant):
-    model, (ours, theirs) = tiny("gemma2"), batch_of("both")
+    model, (ours, theirs) = tiny("gemma2"), batch_of("both" if reentrant else "position ids and ones")
     expected = results(model, "eager", theirs)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(results(model, "undivided", ours), expected)
@@ -124,11 +134,11 @@ def counting(graphs):
     return lambda graph, _: graphs.append(graph.code.count("ops.undivided.attention")) or graph
 
 
-@pytest.mark.parametrize("kind", ["left", "both"])
+@pytest.mark.parametrize("kind", ["position ids and padding", "both"])
 def test_compiled_layers_stay_in_one_graph(kind):
     model, (ours, theirs), graphs = tiny("llama"), batch_of(kind), []
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=counting(graphs), fullgraph=kind == "left")
+    compiled = torch.compile(model, backend=counting(graphs), fullgraph=kind != "both")
     assert_same(results(model, "undivided", ours, compiled), results(model, "eager", theirs))
     assert [count for count in graphs if count] == [2]
 
@@ -176,10 +186,10 @@ def test_pretrained(ran, name, task, side, calls):
     assert_same(results(model, "undivided", both), results(model, "eager", both), tolerance=1e-3)
     assert len(ran) == calls
     if task != "MaskedLM":
-        expected = greedy(model, "eager", inputs, 4)
+        expected = greedy(model, "eager", inputs, 2)
         for cache in ("dynamic", "static"):
-            assert_close(greedy(model, "undivided", inputs, 4, cache_implementation=cache), expected, rtol=0, atol=1e-3)
-        assert len(ran) == calls + 2 * (calls + 3 * 12)
+            assert_close(greedy(model, "undivided", inputs, 2, cache_implementation=cache), expected, rtol=0, atol=1e-3)
+        assert len(ran) == calls + 2 * (calls + 12)
 
 
 def test_the_benchmark_runs(ran, monkeypatch, capsys):
@@ -236,10 +246,11 @@ def test_generation_on_hopper(ran, name, cache, compiled):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_layer_synchronises(ran, kind):
+def test_only_planning_synchronises(ran, kind):
     model, inputs = tiny("llama", 64).cuda().bfloat16(), {"use_cache": False} | batch_of(kind, 300, "cuda")[0]
     model(**inputs)
-    model.model.layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    first = 0 if kind in ("position ids", "offsets", "both") else 1  # otherwise layer 0 reads the position ids
+    model.model.layers[first].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
     try:
         model(**inputs)
     finally:

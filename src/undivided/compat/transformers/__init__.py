@@ -2,13 +2,12 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from undivided.compat.transformers._attention import attend
-from undivided.compat.transformers._planning import plan_mask
+from undivided.compat.transformers import _attention, _planning
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """Lets transformers take `attn_implementation="undivided"`. Models that name another one are not affected."""
-    AttentionInterface.register("undivided", attend)
-    AttentionMaskInterface.register("undivided", plan_mask)
+    AttentionInterface.register("undivided", _attention.attend)
+    AttentionMaskInterface.register("undivided", _planning.plan_mask)

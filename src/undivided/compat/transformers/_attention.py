@@ -1,4 +1,4 @@
-"""The attention function, which transformers calls in every layer. It never reads a tensor's values."""
+"""The attention function, which transformers calls in every layer."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import undivided as ud
+from undivided.compat.transformers import _packing
 from undivided.compat.transformers._plan import Plan, Window
 
 # Models pass on whatever keywords they get, so only those known to change the result can be refused.
@@ -34,6 +35,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -79,7 +81,9 @@ def attend(
             offsets = [x.to(q.device) for x in (cu_seq_lens_q, cu_seq_lens_k)]
             out = ud.attention_varlen(*tokens, *offsets, window=plan.window, **options)
             return out.unflatten(0, q.shape[:2]), None
-        plan = plan.packed(cu_seq_lens_q, cu_seq_lens_k)
+        plan = _packing.by_offsets(plan, cu_seq_lens_q, cu_seq_lens_k)
+    else:
+        plan = _packing.by_positions(plan, position_ids)
     options |= plan.positions
     return ud.attention(
         q, k, v, window=plan.window, mask=plan.mask if mask is None else mask, bias=bias, **options

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ _NOT_A_TENSOR = (
 )
 
 
+class Queries(NamedTuple):
+    """Where the queries lie among the keys."""
+
+    offset: int | Tensor  # query i is key i + offset
+    real_keys: Tensor | None  # (batch, Sk) booleans, False for padding
+
+
 class Plan:
     """A mask as arguments of `attention`. A key is visible if the window, the padding and every part show it."""
 
@@ -32,35 +39,22 @@ class Plan:
         window: Window,
         positions: dict[str, Tensor | int],
         parts: Sequence[Part],
+        queries: Queries | None = None,
     ) -> None:
         self.shape, self.device, self.window, self.parts = shape, device, window, parts
         self.positions = positions  # those of q_offset, kv_starts and kv_lengths that are needed
         self.mask = functools.reduce(operator.and_, [part(device) for part in parts]) if parts else None
         self._moved: dict[torch.device, Plan] = {}
-        self._packed: tuple[Tensor, Tensor, Plan] | None = None
+        self.queries = queries  # given if the layers must look for documents in the position ids
+        self.packing: tuple[tuple[Tensor, ...], Plan | None] | None = None  # what a layer last got, and made of it
 
     def on(self, device: torch.device) -> "Plan":
         if device == self.device:
             return self
         if device not in self._moved:
             positions = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in self.positions.items()}
-            self._moved[device] = Plan(self.shape, device, self.window, positions, self.parts)
+            self._moved[device] = Plan(self.shape, device, self.window, positions, self.parts, self.queries)
         return self._moved[device]
-
-    def packed(self, offsets_q: Tensor, offsets_k: Tensor) -> "Plan":
-        """Also keeps apart the sequences that begin at these offsets, which count through the whole batch."""
-        if self._packed is not None and self._packed[0] is offsets_q and self._packed[1] is offsets_k:
-            return self._packed[2]
-        batch, _, seq_q, seq_k = self.shape
-        rows = torch.arange(batch, device=self.device)[:, None]
-        keys = rows * seq_k + torch.arange(seq_k, device=self.device)
-        following = torch.searchsorted(offsets_k.to(keys).contiguous(), keys, right=True)
-        bounds = torch.cat([offsets_q, offsets_q[-1:]]).to(keys)  # keys past the last offset get no queries
-        part = seen_by(bounds[following - 1] - rows * seq_q, bounds[following] - rows * seq_q, seq_q)
-        plan = Plan(self.shape, self.device, self.window, self.positions, [*self.parts, part])
-        if not torch.compiler.is_compiling():  # a checkpointed region may change nothing outside it
-            self._packed = offsets_q, offsets_k, plan
-        return plan
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NOT_A_TENSOR} (it asked for .{name})")

@@ -9,7 +9,7 @@ from transformers.masking_utils import causal_mask_function
 from transformers.utils.import_utils import is_tracing
 
 from undivided import masks
-from undivided.compat.transformers._plan import Part, Plan
+from undivided.compat.transformers._plan import Part, Plan, Queries
 from undivided.compat.transformers._rules import Grid, Rule, translate
 
 
@@ -37,32 +37,40 @@ def plan_mask(
         q_offset = q_offset.clone()  # a static cache advances it in place
     grid = Grid(batch_size, q_length, kv_length, q_offset, kv_offset, device, use_vmap)
     window, parts = translate(mask_function, grid)
+    # transformers forbids the skip for a rule with documents or a model's own terms, and some models always do.
+    may_hide_documents = window[1] == 0 and q_length > 1 and (allow_is_causal_skip or not parts)
 
     positions: dict[str, Tensor | int] = {}
-    if attention_mask is not None:
-        positions, holes = _padding(attention_mask, grid, steady)
+    keys = None if attention_mask is None else _real_keys(attention_mask, grid)
+    if keys is not None:
+        positions, holes = _padding(keys, steady)
         parts = [*parts, *holes]
+    offset = q_offset - kv_offset
     if window != (None, None):
-        offset = q_offset - kv_offset
         if isinstance(offset, Tensor) or steady:
             positions["q_offset"] = torch.zeros(batch_size, dtype=torch.int32, device=device) + offset
         elif "kv_lengths" in positions or offset != kv_length - q_length:
             positions["q_offset"] = offset
-    return Plan((batch_size, 1, q_length, kv_length), device, window, positions, parts)
+    queries = Queries(offset, keys) if may_hide_documents else None
+    return Plan((batch_size, 1, q_length, kv_length), device, window, positions, parts, queries)
 
 
-def _padding(attention_mask: Tensor, grid: Grid, steady: bool) -> tuple[dict[str, Tensor | int], list[Part]]:
-    """Bounds where it lies at the ends, which takes one synchronisation to learn, and otherwise one flag a key."""
+def _real_keys(attention_mask: Tensor, grid: Grid) -> Tensor:
     if attention_mask.ndim != 2:
         shape = tuple(attention_mask.shape)
         raise ValueError(f"attention_mask must have shape (batch, keys) or (batch, heads, Sq, Sk), got {shape}")
     keys = attention_mask[:, grid.kv_offset : grid.kv_offset + grid.seq_k].bool()
-    keys = F.pad(keys, (0, grid.seq_k - keys.shape[1]))  # the unused slots of a static cache
+    return F.pad(keys, (0, grid.seq_k - keys.shape[1]))  # the unused slots of a static cache
+
+
+def _padding(keys: Tensor, steady: bool) -> tuple[dict[str, Tensor | int], list[Part]]:
+    """Bounds where it lies at the ends, which takes one synchronisation to learn, and otherwise one flag a key."""
+    seq_k = keys.shape[1]
     if not is_tracing(keys):
         starts = (keys.cumsum(-1) == 0).sum(-1, dtype=torch.int32)
         ends = starts + keys.sum(-1, dtype=torch.int32)
-        later = keys & (torch.arange(grid.seq_k, device=keys.device) >= ends[:, None])
-        holes, left, right = torch.stack([later.any(), starts.any(), (ends < grid.seq_k).any()]).tolist()
+        later = keys & (torch.arange(seq_k, device=keys.device) >= ends[:, None])
+        holes, left, right = torch.stack([later.any(), starts.any(), (ends < seq_k).any()]).tolist()
         if not holes:
             bounds = ("kv_starts", starts, left), ("kv_lengths", ends, right)
             return {name: bound for name, bound, needed in bounds if needed or steady}, []
