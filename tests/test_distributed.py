@@ -52,6 +52,8 @@ def _shard_and_unshard():
     positions = torch.arange(4 * size)[None]
     for x in (positions, positions.int(), positions % 3 == 0, torch.stack([positions, -positions], 2).bfloat16()):
         torch.testing.assert_close(unshard(shard(x)), x)
+    for x in (positions.short(), positions.to(torch.uint16), positions[:0]):  # gloo has no 16-bit integers
+        torch.testing.assert_close(unshard(shard(x)), x)
     own = shard(positions.double()).requires_grad_()
     (unshard(own) * positions).sum().backward()
     torch.testing.assert_close(own.grad, size * own.detach())

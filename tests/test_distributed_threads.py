@@ -156,6 +156,17 @@ def test_checkpointing(strategy):
     assert_same(sharded(whole, 2, strategy, function=checkpointed), whole.alone())
 
 
+def test_a_second_derivative_is_right_or_refused():
+    def slope(q, k, v, **options):
+        return torch.autograd.grad(attention(q, k, v, **options).sum(), q, create_graph=True)[0].contiguous()
+
+    whole = Whole.of("causal", 8)
+    expected = in_threads(1, lambda group: whole.sharded(group, slope))[0]
+    assert_same(sharded(whole, 2, "heads", function=slope), expected)
+    with pytest.raises(NotImplementedError, match='create_graph=True needs strategy="heads"'):
+        sharded(whole, 2, function=slope)
+
+
 def test_autocast():
     whole = Whole.of("sinks", 32, dtype=torch.bfloat16)
 

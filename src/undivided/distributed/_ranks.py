@@ -39,9 +39,10 @@ class Ranks:
 
     def all_to_all(self, parts: Tensor) -> Tensor:
         """Part i goes to rank i, and part i of the result comes from it."""
-        parts = parts.contiguous()
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=self._group)
+        received = parts.new_empty(parts.shape)
+        # As bytes, because NCCL and gloo each lack some dtypes, such as the 16-bit integers that tokens often have.
+        target, source = (x.flatten().view(torch.uint8) for x in (received, parts.contiguous()))
+        dist.all_to_all_single(target, source, group=self._group)
         return received
 
     def gather(self, value: object) -> list[Any]:

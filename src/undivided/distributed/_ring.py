@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from undivided import dispatch, ops
 from undivided.distributed import _blocks
@@ -53,8 +52,9 @@ class _Ring(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # `once_differentiable` would let the gradients pass for constants if d_out is one
+            raise NotImplementedError('a ring has no second derivative, so create_graph=True needs strategy="heads"')
         q, k, v, sinks, out, peak, total, _, *flat = ctx.saved_tensors
         route = ctx.route
         first_visitors = route.ranks.pass_on([k, v])
