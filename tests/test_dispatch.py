@@ -244,14 +244,16 @@ def machine(monkeypatch):
             raise RuntimeError("no such library")
         return version
 
-    def choices(architecture, nvrtc=(13, 0), cuda=13, triton_version=(3, 7), **card):
+    def choices(architecture, nvrtc=(13, 0), cuda=13, triton_version=(3, 7), ptxas=12, **card):
         monkeypatch.setattr(compiler, "version", lambda: installed(nvrtc))
         monkeypatch.setattr(driver, "cuda_major", lambda: installed(cuda))
         monkeypatch.setattr(jit, "obstacle", jit.obstacle.__wrapped__)
         monkeypatch.setenv("CC", "cc")
         monkeypatch.setattr(triton, "version", lambda: triton_version)
+        monkeypatch.setattr(triton, "assembler_major", lambda capability: installed(ptxas))
         monkeypatch.setattr(dispatch, "_PROCESS_CANDIDATES", "")
-        gpu = dataclasses.replace(devices.typical(architecture), **{"present": True, "cudnn": (9, 19, 0)} | card)
+        card = {"present": True, "cudnn": (9, 19, 0), "driver": cuda} | card
+        gpu = dataclasses.replace(devices.typical(architecture), **card)
         with devices.imagine(gpu):
             found = [call() for call in CALLS.values()]
         return " ".join(explanation.backend for explanation in found), "\n".join(map(str, found))
@@ -300,6 +302,12 @@ MACHINES = {
         ELSEWHERE,
         "hopper: the driver is for CUDA 12 and cannot load NVRTC 13's kernels",
     ),
+    "a driver older than Triton's ptxas": (
+        {"architecture": "sm_120", "cuda": 12, "ptxas": 13},
+        WITHOUT_TRITON,
+        "triton: the driver is for CUDA 12 and cannot load the kernels of Triton's ptxas 13",
+    ),
+    "a Triton without its ptxas": ({"architecture": "sm_86", "ptxas": None}, WITHOUT_TRITON, "Triton is broken"),
     "no driver, and no card either": ({"architecture": "sm_90", "cuda": None, "present": False}, ON_HOPPER, "on sm_90"),
 }
 
@@ -323,7 +331,13 @@ def test_a_card_is_described_from_its_architecture(architecture, kib):
     assert devices.describe(device) is None
 
 
+def test_the_installed_triton_says_which_ptxas_it_uses():
+    pytest.importorskip("triton")
+    assert 12 <= triton.assembler_major((8, 0)) <= triton.assembler_major((12, 0))
+
+
 @pytest.mark.gpu
 def test_the_table_of_architectures_agrees_with_this_card():
     gpu = devices.describe(torch.device("cuda"))
     assert gpu.shared_bytes == devices.typical(gpu.capability).shared_bytes
+    assert gpu.driver >= int(torch.version.cuda.partition(".")[0])

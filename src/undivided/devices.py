@@ -4,7 +4,9 @@ They call it as `devices.describe(...)`, so that a test can replace that one fun
 """
 
 import contextlib
+import ctypes
 import functools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,6 +43,7 @@ class Gpu:
     rocm: bool = False  # PyTorch calls AMD's cards "cuda" too, and gives them capabilities that mean something else
     shared_bytes: int = 0  # that a block may opt in to; if not given, that of the architecture
     present: bool = True  # if not, this machine's driver says nothing about it
+    driver: int | None = None  # the newest major version of CUDA whose kernels NVIDIA's driver loads
 
     def __post_init__(self) -> None:
         if not self.shared_bytes:
@@ -95,7 +98,15 @@ def describe(device: torch.device) -> Gpu | None:
         flash=torch.backends.cuda.is_flash_attention_available(),
         rocm=rocm,
         shared_bytes=0 if rocm else properties.shared_memory_per_block_optin,
+        driver=None if rocm else _driver(),
     )
+
+
+def _driver() -> int:
+    """PyTorch has loaded the library by now, but does not tell its version. NVIDIA's bindings may be missing."""
+    version = ctypes.c_int()
+    ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
 
 
 def usable() -> list[torch.device]:

@@ -1,4 +1,4 @@
-"""Our kernels for NVIDIA GPUs from Ampere on, written in Triton, which is not imported before the first call."""
+"""Our kernels for NVIDIA GPUs from Ampere on, written in Triton, which is imported only once a GPU call may need it."""
 
 import functools
 import importlib.metadata
@@ -68,7 +68,27 @@ def obstacle(device: torch.device) -> str | None:
         return "needs compute capability 8.0 or later, and {} has {}.{}".format(gpu.name, *gpu.capability)
     if gpu is not None and gpu.present and not _has_c_compiler():
         return "Triton needs a C compiler for its launchers: install gcc or clang, or set CC"
-    return compile_obstacle(None if gpu is None else gpu.capability)
+    return compile_obstacle(None) if gpu is None else compile_obstacle(gpu.capability) or _driver_obstacle(gpu)
+
+
+def _driver_obstacle(gpu: devices.Gpu) -> str | None:
+    if gpu.driver is None:
+        return None
+    try:
+        needed = assembler_major(gpu.capability)
+    except (ImportError, RuntimeError) as error:
+        return f"Triton is broken ({error}): install the version that your PyTorch asks for"
+    if gpu.driver < needed:
+        return f"the driver is for CUDA {gpu.driver} and cannot load the kernels of Triton's ptxas {needed}: update it"
+    return None
+
+
+def assembler_major(capability: tuple[int, int]) -> int:
+    """Triton brings several ptxas. Which one a card gets changes with its version, and with the environment."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    ptxas = get_ptxas() if version() == (3, 5) else get_ptxas(10 * capability[0] + capability[1])
+    return int(ptxas.version.partition(".")[0])
 
 
 def _has_c_compiler() -> bool:
