@@ -54,7 +54,7 @@ def make_calls(backend, device, kind, head_sizes, lengths):
 def launched(monkeypatch):
     """The kernels that calls on the CPU would launch on an H100."""
     configs, kernel = set(), mock.Mock()
-    monkeypatch.setattr(devices, "describe", lambda device: H100)
+    monkeypatch.setattr(devices, "describe", functools.cache(lambda device: H100))
     monkeypatch.setattr(dispatch, "_choices", {})
     monkeypatch.setattr(launch, "_kernel", lambda config, device: configs.add(config) or kernel)
     monkeypatch.setattr(arguments, "_tensor_map", lambda *_: bytes(128))
@@ -107,13 +107,13 @@ def test_a_built_kernel_is_found_in_the_cache(launched, folder, capsys, monkeypa
     line = "precompile --arch sm_90 --head-size 16 --with dropout --inference --jobs 1"
     assert cli.main(line.split()) == 0
     _, *rows, summary = capsys.readouterr().out.splitlines()
-    backend, architecture, registers, shared_kib, spilled, name = rows[0].split()
-    assert (backend, architecture, spilled) == ("hopper", "sm_90", "0")
     assert summary == f"{len(rows)} of {len(rows)} kernels are ready in {folder}"
 
     make_calls("hopper", torch.device("cpu"), Features(gradients=False, dropout=True), (16, 16), LENGTHS[:1])
     (config,) = launched
-    assert launch.source(config).name.endswith(name)
+    (row,) = (row.split() for row in rows if launch.source(config).name.endswith(row.split()[-1]))
+    backend, architecture, registers, shared_kib, spilled, _ = row
+    assert (backend, architecture, spilled) == ("hopper", "sm_90", "0")
     assert float(shared_kib) == config.shared_bytes / 1024
     assert 0 < int(registers) * config.threads <= 2**16
     monkeypatch.setattr(compiler, "build", None)
@@ -128,7 +128,7 @@ def test_a_built_kernel_is_found_in_the_cache(launched, folder, capsys, monkeypa
         ("--arch sm_90 --head-size 320", {"hopper", "triton"}),
         ("--arch sm_90 --head-size 320 --inference", {"hopper"}),
         ("--arch sm_90 --backend triton", {"triton"}),
-        ("--arch sm_80 sm_120", {"triton"}),
+        ("--arch sm_80 sm_120 --arch sm_90 --head-size 64", {"hopper", "triton"}),
     ],
 )
 def test_a_call_is_built_for_the_first_back_end_that_takes_it(line, backends, monkeypatch):

@@ -26,6 +26,7 @@ TOOLCHAINS = {f"nvrtc-{release}": _nvrtc(release) for release in ("12.8", "12.9"
 }
 INSTALLED = ("nvrtc-installed", "triton-installed")
 ARCHITECTURES = [f"sm_{number}" for number in (80, 86, 89, 90, 100, 103, 110, 120, 121)]
+_NOTHING_CHOSEN = 5  # the exit status for a toolchain that has none of the kernels asked for
 
 
 def main() -> int:
@@ -38,7 +39,7 @@ def main() -> int:
         help=f"default: {' '.join(TOOLCHAINS)}; {' and '.join(INSTALLED)} download nothing",
     )
     parser.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
-    parser.add_argument("--match", type=re.compile, default="", metavar="REGEX", help="only kernels of such a name")
+    parser.add_argument("--match", type=_pattern, default="", metavar="REGEX", help="only kernels of such a name")
     parser.add_argument("--part", type=_part, default="1/1", metavar="I/N", help="every Nth kernel from the Ith on")
     parser.add_argument("--jobs", type=int, default=0, metavar="N", help="default: one for each core")
     parser.add_argument("--inside", help=argparse.SUPPRESS)  # the toolchain in whose environment this process runs
@@ -48,15 +49,24 @@ def main() -> int:
     if arguments.inside:
         return _compile(arguments.inside, arguments)
 
-    failed = []
+    statuses = {}
     for name in arguments.toolchains:
         python = sys.executable if name in INSTALLED else python_with(*TOOLCHAINS[name])
         with tempfile.TemporaryDirectory() as cache:
             variables = os.environ | {"UNDIVIDED_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}
-            if subprocess.call([python, __file__, f"--inside={name}", *sys.argv[1:]], env=variables):
-                failed.append(name)
+            statuses[name] = subprocess.call([python, __file__, f"--inside={name}", *sys.argv[1:]], env=variables)
+    if set(statuses.values()) == {_NOTHING_CHOSEN}:
+        parser.error("nothing was compiled: these toolchains have no kernel that --arch, --match and --part allow")
+    failed = [name for name, status in statuses.items() if status not in (0, _NOTHING_CHOSEN)]
     print(f"Failed: {', '.join(failed)}" if failed else "All passed")
     return int(bool(failed))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _part(text: str) -> slice:
@@ -101,7 +111,7 @@ def _compile(toolchain: str, arguments: argparse.Namespace) -> int:
     chosen = jobs[arguments.part]
     failures = compiling.compile_all(chosen, arguments.jobs or compiling.DEFAULT_JOBS, strict=True)
     print(f"{title}: compiled {len(chosen)} of {len(jobs)} in {time.monotonic() - started:.0f} s, {failures} failed")
-    return int(failures > 0)
+    return int(failures > 0) if chosen else _NOTHING_CHOSEN
 
 
 def _nvrtc_version() -> tuple[int, int]:

@@ -11,10 +11,11 @@ COMMANDS = {"bench": bench_command, "doctor": doctor, "explain": explain, "preco
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="undivided", description="Fused, exact attention for PyTorch.")
+    # Without abbreviations, each of which a later option could break.
+    parser = argparse.ArgumentParser("undivided", description="Fused, exact attention for PyTorch.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
     arguments = parser.parse_args(argv)
     try:
         return COMMANDS[arguments.command].run(arguments)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import undivided as ud
 from undivided import devices
 from undivided.backends.builds import Features
+from undivided.cli.errors import UsageError
+from undivided.dispatch import Explanation
 from undivided.problem import FP8
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -65,6 +68,20 @@ def features(text: str) -> Features:
     if "packed" in fields and fields.keys() & {"mask", "bias"}:
         raise argparse.ArgumentTypeError(f"packed sequences take no mask and no bias, got {text!r}")
     return Features(gradients=False, **fields)
+
+
+def explain(sizes: Shape, dtype: torch.dtype, kind: Features, device: torch.device, **options: Any) -> Explanation:
+    def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty((), dtype=dtype, device=device).expand(shape)  # no choice depends on strides
+
+    try:
+        tensors, of_kind = arguments_of(sizes, dtype, kind, device, new)
+    except (TypeError, RuntimeError, OverflowError) as error:
+        raise UsageError(f"PyTorch cannot make tensors of these sizes ({str(error).splitlines()[0]})") from None
+    try:
+        return ud.explain(*tensors, **of_kind, **options)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise UsageError(str(error)) from None
 
 
 def arguments_of(

@@ -5,12 +5,10 @@ import contextlib
 import re
 
 import torch
-from torch import Tensor
 
-import undivided as ud
 from undivided import devices, dispatch
+from undivided.backends.builds import Features
 from undivided.cli import calls
-from undivided.cli.errors import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--with",
         dest="features",
         type=calls.features,
-        default="plain",
+        action="append",
+        default=[calls.features("plain")],
         metavar="FEATURE,...",
         help=f"any of {', '.join(calls.FEATURES)} and page=N",
     )
@@ -41,19 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
     gpu = arguments.arch
     here = contextlib.nullcontext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     with devices.imagine(gpu) if gpu else here as device:
-
-        def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return torch.empty((), dtype=dtype, device=device).expand(shape)  # no choice depends on strides
-
         dtype = calls.DTYPES[arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
-        features = arguments.features._replace(gradients=arguments.backward)
-        tensors, options = calls.arguments_of(arguments.shape, dtype, features, device, new)
-        try:
-            found = ud.explain(
-                *tensors, **options, causal=arguments.causal, window=arguments.window, backend=arguments.backend
-            )
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise UsageError(str(error)) from None
+        kind = Features(*map(max, zip(*arguments.features, strict=True)))._replace(gradients=arguments.backward)
+        options = {name: getattr(arguments, name) for name in ("causal", "window", "backend")}
+        found = calls.explain(arguments.shape, dtype, kind, device, **options)
     if gpu:
         cudnn = ".".join(map(str, gpu.cudnn))
         print(f"Assuming {gpu.name} ({gpu.architecture}), cuDNN {cudnn}, and the NVRTC and Triton installed here")

@@ -1,6 +1,7 @@
 """Compile kernels into the cache ahead of time. Needs no GPU."""
 
 import argparse
+import functools
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,32 +16,16 @@ from undivided.devices import Gpu
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--arch", type=calls.architecture, nargs="+", help="such as sm_80 sm_90 (default: those of the GPUs here)"
-    )
-    parser.add_argument("--dtype", choices=calls.DTYPES, nargs="+", default=["bfloat16"], help="default: bfloat16")
-    parser.add_argument(
-        "--head-size",
-        type=calls.pair,
-        nargs="+",
-        default=[(64, 64), (128, 128)],
-        metavar="D",
-        help="192/128 gives V its own (default: 64 128)",
-    )
-    parser.add_argument(
-        "--group",
-        type=calls.positive,
-        nargs="+",
-        default=[1],
-        metavar="N",
-        help="query heads for each KV head (default: 1)",
-    )
-    parser.add_argument(
+    # A repeated option adds to its list. It would add to a default too, so those are in `plan`.
+    several = functools.partial(parser.add_argument, nargs="+", action="extend")
+    several("--arch", type=calls.architecture, help="such as sm_80 sm_90 (default: those of the GPUs here)")
+    several("--dtype", choices=calls.DTYPES, help="default: bfloat16")
+    several("--head-size", type=calls.pair, metavar="D", help="192/128 gives V its own (default: 64 128)")
+    several("--group", type=calls.positive, metavar="N", help="query heads for each KV head (default: 1)")
+    several(
         "--with",
         dest="kinds",
         type=calls.features,
-        nargs="+",
-        default=[calls.features("plain")],
         metavar="FEATURE,...",
         help=f"kinds of call, each plain (the default) or a list of {', '.join(calls.FEATURES)} and page=N",
     )
@@ -73,14 +58,15 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         raise UsageError(f"there is no GPU here, so --arch must name some of {', '.join(devices.ARCHITECTURES)}")
     backends = [arguments.backend] if arguments.backend else builds.COMPILED
     # Apart, because a back end may take a call only without gradients.
-    gradients = [False] if arguments.inference else [False, True]
     kinds = [
         kind._replace(group=group, gradients=needed)
-        for kind, group, needed in itertools.product(arguments.kinds, arguments.group, gradients)
+        for kind, group in itertools.product(arguments.kinds or [Features()], arguments.group or [1])
+        for needed in ([False] if arguments.inference or kind.page or kind.fp8_cache else [False, True])
     ]
+    dtypes, head_sizes = arguments.dtype or ["bfloat16"], arguments.head_size or [(64, 64), (128, 128)]
     found = {
         (job.backend, job.gpu.capability, job.build.name): job
-        for request in itertools.product(gpus, arguments.dtype, arguments.head_size, kinds)
+        for request in itertools.product(gpus, dtypes, head_sizes, kinds)
         for job in _of_first_taker(backends, *request)
     }
     return [*found.values()]
@@ -89,13 +75,14 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
 def _of_first_taker(
     backends: Sequence[str], gpu: Gpu, dtype: str, sizes: tuple[int, int], kind: Features
 ) -> Iterator[Job]:
-    reasons = []
+    shape, reasons = calls.Shape(1, 1, 1, kind.group, 1, *sizes), []
     for name in backends:
         obstacle = "needs an NVIDIA GPU" if gpu.rocm else builds.obstacle(name, gpu.capability)
-        if not obstacle:
-            offered = [*builds.ahead(name).builds(gpu.capability, [calls.DTYPES[dtype]], [sizes], False, kind)]
-            if offered:
-                return (Job(name, gpu, build) for build in offered)
-        reasons.append(f"\n  {name}: {obstacle or 'does not take it, and `undivided explain` says why'}")
+        with devices.imagine(devices.typical(gpu.capability)) as device:  # a driver's age is no obstacle to compiling
+            refusals = calls.explain(shape, calls.DTYPES[dtype], kind, device, backend=name).reasons[name]
+        if not obstacle and not refusals:
+            offered = builds.ahead(name).builds(gpu.capability, [calls.DTYPES[dtype]], [sizes], False, kind)
+            return (Job(name, gpu, build) for build in offered)
+        reasons.append(f"\n  {name}: {obstacle or '; '.join(refusals)}")
     call = f"{dtype} at head size {sizes[0]}/{sizes[1]}{' with gradients (see --inference)' * kind.gradients}"
     raise UsageError(f"there are no kernels for {call} on {gpu.architecture}{''.join(reasons)}")
