@@ -97,6 +97,9 @@ def parse_arguments() -> tuple[argparse.Namespace, bytes]:
     parser.set_defaults(**DEFAULTS[parser.parse_args().device])
     args = parser.parse_args()
     args.ranks = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if args.device == "cuda" and torch.cuda.device_count() < needed:
+        parser.error(f"--device cuda needs a GPU for each of {needed} processes, found {torch.cuda.device_count()}")
     if args.ranks > 1 and args.attention != "undivided":
         parser.error(f"--attention must be undivided for {args.ranks} processes, got {args.attention}")
     if args.ranks > 1 and args.seq % (2 * args.ranks):

@@ -62,11 +62,17 @@ def test_torchrun_gives_the_losses_of_one_process(train):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--seq", "30"], "--seq must be a multiple of 4"), (["--attention", "torch"], "--attention must be undivided")],
+    [
+        (["--seq", "30"], "--seq must be a multiple of 4"),
+        (["--attention", "torch"], "--attention must be undivided"),
+        (["--device", "cuda"], "needs a GPU for each of 2 processes, found 1"),
+    ],
 )
 def test_what_processes_cannot_share(train, monkeypatch, capsys, arguments, message):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     with pytest.raises(SystemExit):
-        train(*arguments)
+        train("--device", "cpu", *arguments)
     assert message in capsys.readouterr().err
