@@ -227,9 +227,10 @@ def test_versions_that_cannot_work_are_named(nvrtc, cuda_major, obstacle, monkey
 
 ABSENCES = {
     "cuda.bindings": "sys.modules['cuda.bindings'] = None",
-    # The bindings load the library on first use, through this function.
+    # The bindings load the library on first use, through this function. A CUDA build of PyTorch has loaded it already.
     "NVRTC": """
-import cuda.pathfinder
+import cuda.bindings, cuda.pathfinder
+cuda.bindings.__version__ = "0.0"  # so that a loaded library is not the one
 def not_found(name):
     raise cuda.pathfinder.DynamicLibNotFoundError(f"Failure finding lib{name}.so\\nand a list of folders")
 cuda.pathfinder.load_nvidia_dynamic_lib = not_found
