@@ -152,3 +152,22 @@ def test_write_cache_without_tokens():
     caches = torch.ones(2, 2, 3, 1, 8)
     ud.write_cache(*caches, torch.zeros(0, dtype=torch.int64), *torch.zeros(2, 0, 1, 8))
     assert caches.all()
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_compiled_write_to_views_of_a_tensor_with_an_offset(device):
+    k, v = torch.randn(2, 2, 1, 8, device=device)
+    slots = torch.tensor([0, 5], device=device)
+
+    def write(k_rows, v_rows, both, latent):
+        ud.write_cache(k_rows[:2], v_rows[1:3], slots, k, v)
+        ud.write_cache(both[0], both[1], slots, k, v)
+        ud.write_cache(latent, latent[..., :4], slots, k, k[..., :4])
+
+    compiled = torch.compile(write, fullgraph=True, dynamic=False, backend="aot_eager")
+    for start in (1, 0, 2):  # one graph serves them all
+        pools = [torch.zeros(*rows, 3, 1, 8, device=device) for rows in ((8,), (8,), (8, 2), (8,))]
+        expected = [pool.clone() for pool in pools]
+        compiled(*(pool[start : start + 6] for pool in pools))
+        write(*(pool[start : start + 6] for pool in expected))
+        torch.testing.assert_close(pools, expected, rtol=0, atol=0)

@@ -93,9 +93,6 @@ def cache(
         table = rows[:, None] if table is None else table[rows.clamp(0, count - 1)]  # a row is one long page
     elif table is not None:
         checks.shape(table_name, table, "(batch, most pages)", (batch, table.shape[1]))
-    elif k_cache.shape[0] > batch and torch.compiler.is_compiling():
-        # torch 2.13 misplaces an operator's write to a slice of an input that has a storage offset.
-        table = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
     elif k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
