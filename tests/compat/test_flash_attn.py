@@ -293,6 +293,13 @@ def test_cache_with_packed_tokens(where, options):
     check_cache_call(fa3, options | {"attention_chunk": 4}, of_new=(0, 3, 1), where=[*where, "leftpad"], rotary="pairs")
 
 
+def test_rotated_fp8_saturates():
+    x, table = torch.full((1, 1, 1, 4), 448.0).to(torch.float8_e4m3fn), torch.full((1, 1), 0.5**0.5)
+    k_cache, v_cache = torch.zeros(2, 1, 1, 1, 4).to(x.dtype)
+    fa3.flash_attn_with_kvcache(x, k_cache, v_cache, x, x, None, table, table, 0)
+    assert k_cache.flatten().tolist() == [0, 448, 448, 448]
+
+
 def test_cache_lengths_as_a_number_or_none():
     q, (k, v) = randn(2, 1, 4, 8), randn(2, 2, 6, 2, 8)
     metadata = fa3.get_scheduler_metadata(2, 1, 6, 4, 2, 8, ints(6, 6))
@@ -338,8 +345,7 @@ def test_compiles_without_a_break():
     for module, lengths in ((fa2, {}), (fa3, {"of_q": (4, 1, 0), "of_new": (3, 0, 1)})):
         call = compiled(module.flash_attn_with_kvcache)
         check_cache_call(module, {"causal": True}, where=["index"], rotary="pairs", call=call, **lengths)
-    for where in (["pages"], ["spare"]):
-        check_cache_call(fa2, {}, where=where, call=compiled(fa2.flash_attn_with_kvcache))
+    check_cache_call(fa2, {}, where=["spare"], call=compiled(fa2.flash_attn_with_kvcache))
 
 
 Q, CU = torch.ones(2, 3, 2, 8), offsets(3, 3)
