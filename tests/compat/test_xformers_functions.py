@@ -145,6 +145,16 @@ def test_backward_by_hand(shape, mask, mode):
         torch.testing.assert_close(ops.memory_efficient_attention_backward(grad, out, padded, q, k, v, mask), expected)
 
 
+def test_backward_keeps_an_inference_bias_expanded(monkeypatch):
+    shapes, original = [], ud.attention
+    monkeypatch.setattr(ud, "attention", lambda *qkv, **kw: shapes.append(kw["bias"].shape) or original(*qkv, **kw))
+    with torch.inference_mode():
+        q, bias = torch.randn(2, 5, 3, 8), torch.randn(5).expand(2, 3, 5, 5)
+        out, lse = ops.memory_efficient_attention_forward_requires_grad(q, q, q, bias)
+        ops.memory_efficient_attention_backward(q, out, lse, q, q, q, bias)
+    assert shapes == [(1, 1, 1, 5)] * 2
+
+
 def test_merge_takes_stacks_and_a_dtype():
     outs, lses = randn(3, B, MQ, 2, 8, dtype=torch.bfloat16), randn(3, B, 2, MQ, dtype=torch.float32)
     out, lse = fmha.merge_attentions(outs, lses, write_lse=False, output_dtype=torch.float32)

@@ -22,7 +22,7 @@ def _padded(
     q_seqlen: Sequence[int], kv_padding: int, kv_seqlen: Sequence[int], device: Device | None
 ) -> tuple[Packed, Padded]:
     lengths = integers("q_seqlen", q_seqlen)
-    return Packed.of(lengths, device), Padded.every(kv_padding, kv_seqlen, len(lengths), device)
+    return Packed._of(lengths, device), Padded._every(kv_padding, kv_seqlen, len(lengths), device)
 
 
 @dataclass
@@ -127,7 +127,9 @@ class BlockDiagonalGappyKeysMask(Blocks):
         """`kv_seqstarts` has one more entry: the number of keys in the cache."""
         lengths = integers("q_seqlen", q_seqlen)
         starts = integers("kv_seqstarts", kv_seqstarts, len(lengths) + 1)
-        return cls(Packed.of(lengths, device), Gappy.at(starts, integers("kv_seqlen", kv_seqlen, len(lengths)), device))
+        return cls(
+            Packed._of(lengths, device), Gappy._at(starts, integers("kv_seqlen", kv_seqlen, len(lengths)), device)
+        )
 
     def make_paged(
         self,
@@ -144,7 +146,7 @@ class BlockDiagonalGappyKeysMask(Blocks):
         integers("kv_seqstarts less the notional_padding before it", starts, most=block_tables.shape[1] * page_size)
         block = torch.arange(len(starts) + 1, dtype=torch.int32, device=keys.seqstart.device)
         keys = dataclasses.replace(keys, seqstart=keys.seqstart - block * notional_padding, seqstart_py=[*starts, -1])
-        return paged_type(self.q_seqinfo, keys.with_ends(), block_tables, page_size)
+        return paged_type(self.q_seqinfo, keys._with_ends(), block_tables, page_size)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         starts = self.k_seqinfo.seqstart[:-1]

@@ -145,5 +145,7 @@ def _no_dropout(p: float) -> None:
 
 
 def _detached(x: Tensor) -> Tensor:
-    """Autograd cannot save a tensor that was made in inference mode."""
-    return x.clone() if x.is_inference() else x.detach()
+    """Autograd cannot save a tensor that was made in inference mode. Its copy stays expanded where it was."""
+    if not x.is_inference():
+        return x.detach()
+    return x[tuple(slice(None if step else 1) for step in x.stride())].clone().expand(x.shape)

@@ -41,7 +41,7 @@ class Packed:
     seqstart_py: list[int]
 
     @staticmethod
-    def of(lengths: list[int], device: Device | None) -> "Packed":
+    def _of(lengths: list[int], device: Device | None) -> "Packed":
         starts = [0, *accumulate(lengths)]
         return Packed(_tensor(starts, device), max(lengths), min(lengths), starts)
 
@@ -78,13 +78,13 @@ class Gappy(Packed):
     seqlen_py: list[int]
 
     @staticmethod
-    def at(starts: list[int], lengths: list[int], device: Device | None) -> "Gappy":
+    def _at(starts: list[int], lengths: list[int], device: Device | None) -> "Gappy":
         return Gappy(_tensor(starts, device), max(lengths), min(lengths), starts, _tensor(lengths, device), lengths)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
 
-    def with_ends(self) -> "Gappy":
+    def _with_ends(self) -> "Gappy":
         ends = [stop for _, stop in self.intervals()]
         return dataclasses.replace(self, seqlen=self.seqstart[:-1] + self.seqlen, seqlen_py=ends)
 
@@ -96,9 +96,9 @@ class Padded(Gappy):
     padding: int
 
     @staticmethod
-    def every(padding: int, lengths: Iterable[int], blocks: int, device: Device | None) -> "Padded":
+    def _every(padding: int, lengths: Iterable[int], blocks: int, device: Device | None) -> "Padded":
         lengths = integers("kv_seqlen", lengths, blocks, padding)
-        return Padded(**vars(Gappy.at([n * padding for n in range(blocks + 1)], lengths, device)), padding=padding)
+        return Padded(**vars(Gappy._at([n * padding for n in range(blocks + 1)], lengths, device)), padding=padding)
 
     def from_seqlens_padded_inplace(self, seqlens: Iterable[int]) -> None:
         """New lengths in the same memory, for a CUDA graph."""

@@ -8,6 +8,8 @@ from torch import Tensor
 from undivided.compat.xformers.ops.fmha import _inputs
 from undivided.compat.xformers.ops.fmha._inputs import Inputs
 
+__all__ = ["BwOp", "FwOp"]  # the module is public as `fmha.cutlass` and the like
+
 
 class AttentionOpBase:
     NAME: str

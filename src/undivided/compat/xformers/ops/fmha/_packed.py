@@ -25,8 +25,8 @@ class BlockDiagonalMask(Blocks):
         """`device` must be that of the queries. By default it is CUDA, if there is one."""
         q_lengths = integers("q_seqlen", q_seqlen)
         k_lengths = q_lengths if kv_seqlen is None else integers("kv_seqlen", kv_seqlen, len(q_lengths))
-        queries = Packed.of(q_lengths, device)
-        return cls(queries, queries if k_lengths == q_lengths else Packed.of(k_lengths, device))
+        queries = Packed._of(q_lengths, device)
+        return cls(queries, queries if k_lengths == q_lengths else Packed._of(k_lengths, device))
 
     @classmethod
     def from_tensor_list(cls, tensors: Sequence[Tensor]) -> tuple["BlockDiagonalMask", Tensor]:

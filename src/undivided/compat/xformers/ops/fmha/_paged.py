@@ -82,8 +82,8 @@ class PagedBlockDiagonalPaddedKeysMask(Paged):
         device: Device | None = None,
     ) -> "PagedBlockDiagonalPaddedKeysMask":
         lengths, device = integers("q_seqlen", q_seqlen), block_tables.device if device is None else device
-        keys = Padded.every(block_tables.shape[1] * page_size, kv_seqlen, len(lengths), device)
-        return cls(Packed.of(lengths, device), keys, block_tables, page_size)
+        keys = Padded._every(block_tables.shape[1] * page_size, kv_seqlen, len(lengths), device)
+        return cls(Packed._of(lengths, device), keys, block_tables, page_size)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         options |= {"block_table": self.block_tables, "kv_lengths": self.k_seqinfo.seqlen}
@@ -115,8 +115,8 @@ class PagedBlockDiagonalGappyKeysMask(Paged):
     ) -> "PagedBlockDiagonalGappyKeysMask":
         lengths, device = integers("q_seqlen", q_seqlen), block_tables.device if device is None else device
         starts = [*integers("kv_seqstarts", kv_seqstarts, len(lengths)), -1]
-        keys = Gappy.at(starts, integers("kv_seqlen", kv_seqlen, len(lengths)), device)
-        return cls(Packed.of(lengths, device), keys.with_ends(), block_tables, page_size)
+        keys = Gappy._at(starts, integers("kv_seqlen", kv_seqlen, len(lengths)), device)
+        return cls(Packed._of(lengths, device), keys._with_ends(), block_tables, page_size)
 
     def _in_use(self) -> Iterable[tuple[int, int]]:
         return zip(self.k_seqinfo.seqstart_py, self.k_seqinfo.seqlen_py, strict=False)
