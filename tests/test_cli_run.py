@@ -34,9 +34,8 @@ def program(tmp_path, monkeypatch):
 @pytest.mark.parametrize("given", [[], ["-m", "x", "--help"], ["--", "a b", "--", "-h"]], ids=str)
 @pytest.mark.parametrize("as_module", [False, True])
 def test_the_program_is_main_and_gets_all_its_arguments(program, given, as_module, capsys, monkeypatch):
-    if as_module:
-        monkeypatch.chdir(program.parent)
-    assert cli.main(["run", *(["-m", "program"] if as_module else [str(program)]), *given]) == 0
+    monkeypatch.chdir(program.parent)  # `__file__` is absolute even so
+    assert cli.main(["run", *(["-m", "program"] if as_module else [program.name]), *given]) == 0
     assert json.loads(capsys.readouterr().out) == ["__main__", str(program), str(program), *given]
     compat.install.assert_called_once()
 

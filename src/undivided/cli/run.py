@@ -31,5 +31,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.is_module:
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(name, run_name="__main__")
+        runpy.run_path(str(Path(name).absolute()), run_name="__main__")  # `__file__` must outlast a change of folder
     return 0
