@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import undivided as ud
 from calls import Call
 from oracle import Oracle, assert_identical, assert_zero_in_padding
-from targets import GRAD, LSE_GRAD, OUT, Target, on
+from targets import GRAD, LSE_GRAD, OUT, TRITON, Target, on
 from undivided import execution, masks
 from undivided.backends.blockwise import passes
 from undivided.backends.blockwise import tiles as tiling
@@ -27,7 +27,7 @@ BLOCKWISE, MATH, HOPPER = Target("cpu", "blockwise"), Target("cpu", "math"), Tar
 N = 667  # 23 * 29: six tiles of 128 each way, and no multiple of 8
 ENDS = (290, 291, 330, N)  # of the documents; the first and last hold whole tiles
 
-everywhere, only_hopper = on([BLOCKWISE, HOPPER]), on([HOPPER])
+everywhere, only_hopper = on([BLOCKWISE, HOPPER, TRITON]), on([HOPPER])
 
 
 @pytest.fixture(autouse=True)

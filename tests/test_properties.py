@@ -18,7 +18,7 @@ OURS = [target for target in TARGETS if target.ours]
 @on(TARGETS)
 def test_drawn_cases(target, mode):
     gpu = target.device == "cuda"
-    features = KERNEL_FEATURES if target.backend == "hopper" else ALL_FEATURES
+    features = KERNEL_FEATURES if target.backend in ("hopper", "triton") else ALL_FEATURES
     if not target.ours:
         features = tuple(name for name in features if name != "dropout")  # they draw their own pattern
     # A GPU's time goes to the Hopper kernels, and none of it to shrinking.

@@ -18,7 +18,7 @@ from undivided.backends.hopper.source import source
 from undivided.problem import Options
 
 # Some lie on each side of every threshold in `forward_tiles`.
-_LENGTHS = 1, 16, 64, 128, 192, 1024, 2**16
+_LENGTHS = 1, 16, 64, 128, 192, 512, 1024, 2**16
 _SEQUENCES = 1, 2**16
 _MASK_KERNELS = [
     config for flag in (False, True) for config in (configs.MaskPack(aligned=flag), configs.MaskPlan(sort=flag))
@@ -107,8 +107,8 @@ def every_config() -> Iterator[Config]:
 def training_configs(dim: int, dim_v: int, **fields: Any) -> Iterator[Config]:
     """`fields` are those of a `Kind` and of `Options`."""
     kind, options = _kind_and_options(dim, dim_v, fields)
-    for length in (256, 8192):
-        yield from _forward(kind, options, Sizes(length, length))
+    for lengths in ((256, 256), (512, 512), (8192, 8192), (8192, 77)):
+        yield from _forward(kind, options, Sizes(*lengths))
     yield from _backward(kind, options)
     if kind.bias_bits:
         yield backward_tiles.bias_gradient(kind, options, kind.bias_bits)

@@ -7,9 +7,10 @@ import struct
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper.broadcasting import steps
+from undivided.backends.broadcasting import steps
 
 _LINE = 64  # elements in a row of a TMA box
+_PER_HEAD = struct.Struct("P2q")
 _ROWS = struct.Struct("P4q")
 
 
@@ -46,6 +47,13 @@ def _tensor_map(
     batch, seq, heads, dim = shape
     byte_strides = [strides[axis] if shape[axis] > 1 else 16 for axis in (1, 2, 0)]
     return driver.tensor_map(device, start, (dim, seq, heads, batch), byte_strides, (_LINE, *box, 1), fetch)
+
+
+def per_head(tensor: Tensor | None, elements_per_item: int = 1) -> bytes:
+    """`PerHead`."""
+    if tensor is None:
+        return bytes(_PER_HEAD.size)
+    return _PER_HEAD.pack(tensor.data_ptr(), *(step // elements_per_item for step in steps(tensor)[:2]))
 
 
 def rows(tensor: Tensor) -> bytes:

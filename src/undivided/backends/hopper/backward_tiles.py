@@ -36,15 +36,23 @@ def query_rows(kind: Kind, finish: bool) -> QueryRows:
     )
 
 
+def _fused_buffering(kind: Kind, options: Options) -> list[tuple[int, int, int]]:
+    """Stages, X buffers and the depth of the chores' queues, the best first."""
+    planner_spills = kind.packed and (kind.alibi or options.dropout)
+    return ([] if planner_spills else [(2, 2, 2), (2, 1, 8), (2, 1, 4)]) + [(2, 2, 0), (2, 1, 0)]
+
+
 def _fitting(kind: Kind, options: Options, widths: list[int], **flags: Any) -> Iterator[Backward]:
     fields = constants(kind._replace(sinks=False), options)  # sinks are in the saved statistics
     # Of a consumer's 240 registers at most, each option needs some for itself.
     many = sum(bool(fields[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
-    spills = (fields["prescale"] and not kind.bias_bits) or (flags.get("dbias_bits") and options.dropout)
+    spills = (fields["prescale"] and not kind.bias_bits) or (
+        flags.get("dbias_bits") and (options.dropout or kind.bias_bits == 32)
+    )
     registers = 184 if many or spills else 208
-    buffering = [(2, 2), (2, 1)] if flags.get("fused") else [(3, 1), (2, 1)]
+    buffering = _fused_buffering(kind, options) if flags.get("fused") else [(3, 1, 0), (2, 1, 0)]
     for width in widths:
-        for stages, x_buffers in buffering:
-            config = Backward(**fields, **flags, block=width, stages=stages, x_buffers=x_buffers)
+        for stages, x_buffers, depth in buffering:
+            config = Backward(**fields, **flags, block=width, stages=stages, x_buffers=x_buffers, chore_depth=depth)
             if config.shared_bytes <= SHARED_LIMIT and config.registers <= registers:
                 yield config

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from undivided.backends.hopper.broadcasting import collapse, flat_batch, steps
+from undivided.backends.broadcasting import collapse, flat_batch, steps
 from undivided.backends.hopper.configs import round_up
 from undivided.backends.precision import cast_bias
 from undivided.problem import Problem

@@ -8,8 +8,7 @@ from torch import Tensor
 from undivided import devices
 from undivided.backends import dropout
 from undivided.backends.hopper import biases, kinds, mask_plans
-from undivided.backends.hopper.arguments import address, tensor_map
-from undivided.backends.hopper.broadcasting import per_head
+from undivided.backends.hopper.arguments import address, per_head, tensor_map
 from undivided.backends.hopper.configs import GROUP_ROWS, round_up
 from undivided.problem import FP8, Options, Problem
 
@@ -59,7 +58,7 @@ class Call:
         batch, seq, heads, _ = tensor.shape
         return heads * (batch * -(-seq // tile_rows) + self.kind.packed * self.sequences)
 
-    def packed(self, by_keys: bool, width: int, row_bytes: int, splits: bytes = _NO_SPLITS) -> bytes:
+    def packed(self, by_keys: bool, width: int, row_bytes: int, splits: bytes | None = None) -> bytes:
         """All but the ticket counter, for a kernel whose blocks have `width` rows that take `row_bytes` each in L2."""
         problem, bias, slopes = self.problem, self.bias, self.slopes
         options, table = problem.options, problem.block_table
@@ -80,7 +79,7 @@ class Call:
                 of_mask,
                 *map(per_head, (problem.descale_q, problem.descale_k, problem.descale_v)),
                 _PAGES.pack(address(table), 0 if table is None else table.shape[1], problem.k.shape[1]),
-                splits,
+                splits or _NO_SPLITS,
                 self._batch(),
                 _SCORING.pack(address(slopes), address(self.sinks), address(problem.seed), slope_stride),
                 _scoring_numbers(options, kinds.prescales(self.kind, options)),

@@ -188,6 +188,7 @@ class Backward(Attention):
     fused: bool = False
     block: int
     x_buffers: int = 1
+    chore_depth: int = 0  # KiB of loads that each of four more warps has in flight
 
     @property
     def want_dbias(self) -> bool:
@@ -195,7 +196,7 @@ class Backward(Attention):
 
     @property
     def threads(self) -> int:
-        return 3 * WARPGROUP
+        return (3 + bool(self.chore_depth)) * WARPGROUP
 
     @property
     def shared_bytes(self) -> int:
@@ -205,10 +206,10 @@ class Backward(Attention):
         if self.want_dx or self.want_dbias:
             total += _matrix_bytes(rows, self.dim_v)
         if self.fused:
-            total += 2 * _matrix_bytes(rows, block) + _matrix_bytes(rows, 64, bits=32)
+            total += 2 * _matrix_bytes(rows, block) + _matrix_bytes(rows, 64, bits=32) + 4096 * self.chore_depth
         if self.bias_bits:
             shape = (block, rows) if self.by_keys else (rows, block)
-            total += self.bias_stages * _matrix_bytes(*shape, self.bias_bits) + 1024 * (not self.fused)
+            total += self.bias_stages * _matrix_bytes(*shape, self.bias_bits) + 1024 * (not self.chore_depth)
         statistics = (12 * block + 8) * self.stages if self.by_keys else 12 * rows + 16
         return round_up(total + statistics + _SHARED_FOR_BARRIERS, 1024)
 
@@ -230,5 +231,5 @@ class Backward(Attention):
         return {
             "want_dbias": self.want_dbias,
             "listed": self.masked and not self.want_dbias,
-            "producer_registers": 24 if thrifty else 40,
+            "producer_registers": 24 if thrifty or self.chore_depth else 40,
         }

@@ -11,7 +11,8 @@ from undivided.problem import Options
 LEAST_CHUNK_KEYS = 256
 _FEW_QUERIES = 64
 _MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
-_THIRD_GROUP_GAIN = 1.19
+_FEW_KEYS = 256
+_PROMPT_KEYS = 80  # one block, for the 77 tokens that diffusion models attend to
 _WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
 
 
@@ -23,6 +24,18 @@ class Sizes(NamedTuple):
     sequences: int = 1
     group: int = 1
     page: int = 0
+    heads: int = 1
+    sms: int = 1
+
+
+class _ThirdGroup(NamedTuple):
+    width: int  # of the blocks that its registers allow
+    gain: float  # in speed, where nothing is wasted
+    least_causal_length: int
+
+
+# By the largest head size.
+_THIRD_GROUP = {64: _ThirdGroup(128, 1.19, 2048), 96: _ThirdGroup(96, 1.085, 2048), 128: _ThirdGroup(64, 1.07, 6000)}
 
 
 @functools.lru_cache(1024)
@@ -33,14 +46,20 @@ def choose(kind: Kind, options: Options, sizes: Sizes) -> Forward:
         fields |= {"fp8_mma": True, "fp8_cache": False, "prescale": False, "dim": round_up(kind.dim, 32)}
         # The products are so quick that a step's fixed costs tell, so blocks are as wide as the registers allow.
         return _first_that_fits(fields, [224 if kind.dim_v <= 128 else 128], [(3, 2, 1), (3, 1, 1), (2, 1, 1)])
+    widths = block_widths(kind, 128 if kind.dim_v <= 128 else 96 if kind.dim_v <= 192 else 64)
     if kind.fp8_cache or max(kind.dim, kind.dim_v) > _WIDEST_HEAD:
         fields["block_q"] = GROUP_ROWS  # the other warpgroup widens the cache, or takes half of the output
-    elif not shape and _third_group_pays(kind, options, sizes.seq_q, sizes.seq_k):
-        fields["block_q"] = 192
+    elif not shape and _has_few_keys(kind, options, sizes):
+        # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
+        is_narrow = max(kind.dim, kind.dim_v) <= 64
+        width = _PROMPT_KEYS if sizes.seq_k <= _PROMPT_KEYS else 128 if is_narrow else 64
+        fields["block_q"] = 192 if is_narrow and _third_group_pays(kind, options, sizes) else 128
+        return _first_that_fits(fields, [width], [(3, 3, 1)])
+    elif not shape and _third_group_pays(kind, options, sizes):
+        fields["block_q"], widths = 192, block_widths(kind, _third_group(kind).width)
     if kind.dim_v > _WIDEST_HEAD:
         fields |= {"dim_v": round_up(kind.dim_v, 128), "v_in_k": kind.v_in_k}
-    widths = block_widths(kind, 128 if kind.dim_v <= 128 else 96 if kind.dim_v <= 192 else 64)
-    return _first_that_fits(fields, widths, _buffering(kind, fields.get("block_q") == GROUP_ROWS), sizes.page)
+    return _first_that_fits(fields, widths, _buffering(kind, fields.get("block_q", 128)), sizes.page)
 
 
 @functools.cache
@@ -49,13 +68,13 @@ def merge_splits(config: Forward) -> MergeSplits:
     return MergeSplits(**shared, dim=0)
 
 
-def _buffering(kind: Kind, is_low: bool) -> list[tuple[int, int, int]]:
+def _buffering(kind: Kind, block_q: int) -> list[tuple[int, int, int]]:
     """Stages, Q buffers and bias stages, the best first. Steps with little to compute need a third stage."""
     if kind.v_in_k:
         return [(4, 1, 1), (3, 1, 1)]  # a block is held until the next one's scores are done
-    is_narrow = max(kind.dim, kind.dim_v) <= 64
+    is_narrow = max(kind.dim, kind.dim_v) <= 64 or block_q == 192
     deep, *others = [(3, 1, 2), (2, 1, 2), (2, 1, 1)] if kind.bias_bits else [(3, 2, 1), (2, 2, 1), (2, 1, 1)]
-    wants_depth = is_narrow or (is_low and not kind.bias_bits)
+    wants_depth = is_narrow or (block_q == GROUP_ROWS and not kind.bias_bits)
     return [deep, *others] if wants_depth and not kind.fp8_cache else others  # FP8 has stages of its own too
 
 
@@ -77,18 +96,35 @@ def _first_that_fits(
     return next(config for config in choices if config.shared_bytes <= SHARED_LIMIT)
 
 
-def _third_group_pays(kind: Kind, options: Options, seq_q: int, seq_k: int) -> bool:
-    """At head size 64, a third warpgroup hides more exponentials, but its taller tile wastes more at the edges."""
-    if max(kind.dim, kind.dim_v) > 64 or kind.masked or kind.bias_bits == 32 or options.dropout:
+def _has_few_keys(kind: Kind, options: Options, sizes: Sizes) -> bool:
+    is_plain = not (kind.packed or kind.masked or kind.bias_bits or options.deterministic)
+    return is_plain and sizes.seq_k <= _FEW_KEYS and max(kind.dim, kind.dim_v) <= 128
+
+
+def _third_group_pays(kind: Kind, options: Options, sizes: Sizes) -> bool:
+    """A third warpgroup hides more of the softmax and shares each block, but wastes more at the edges."""
+    widest = max(kind.dim, kind.dim_v)
+    if widest > max(_THIRD_GROUP) or kind.masked or kind.bias_bits == 32 or options.dropout:
         return False
-    if kind.bias_bits and (kind.alibi or kind.sinks or options.softcap):
+    if kind.bias_bits and (widest > 64 or kind.alibi or kind.sinks or options.softcap):
         return False  # it has too few registers
     if options.deterministic:
         return False  # the tile's shape affects rounding, so it must not depend on the batch
+    third = _third_group(kind)
     if options.right is None:
-        return round_up(seq_q, 192) < _THIRD_GROUP_GAIN * round_up(seq_q, 128)
-    reach = seq_k if options.left is None else min(seq_k, 2 * (options.left + options.right))
-    return min(seq_q, reach) > 2048
+        return _waves(sizes, 192) * 192 < third.gain * _waves(sizes, 128) * 128
+    reach = sizes.seq_k if options.left is None else min(sizes.seq_k, 2 * (options.left + options.right))
+    return min(sizes.seq_q, reach) > third.least_causal_length and _waves(sizes, 192) > 2
+
+
+def _third_group(kind: Kind) -> _ThirdGroup:
+    return next(third for dim, third in _THIRD_GROUP.items() if max(kind.dim, kind.dim_v) <= dim)
+
+
+def _waves(sizes: Sizes, height: int) -> int:
+    """The most tiles that an SM gets."""
+    tiles = sizes.sequences * sizes.heads * -(-sizes.seq_q // height)
+    return -(-tiles // sizes.sms)
 
 
 def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, Any]:

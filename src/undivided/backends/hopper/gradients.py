@@ -14,8 +14,10 @@ from undivided.backends.hopper.launch import launch, persistent
 from undivided.problem import Gradients, Problem, Result
 
 _WAVES = 3  # of tiles over the SMs, for the load to even out
+_WAVES_FOR_CHORES = 5  # the first wave waits for its chores, and the last wave's are done after it
 _NO_BIAS_GRADIENT = bytes(88)
-_SAVED = struct.Struct("3Pq56x")  # padded to the alignment of the `Call` that follows
+_QUERY_ROWS = struct.Struct("3P2If4x")
+_PROGRESS = struct.Struct("P2i24x")  # padded to the alignment of the `Call` that follows
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
@@ -37,12 +39,17 @@ class _Backward:
         self.delta = problem.new_lse()
         fused = self.passes[0].fused
         self.dq_sum = self.delta.new_empty((*self.delta.shape, round_up(self.q.shape[3], 64))) if fused else None
+        self.progress = self.new_progress() if self.passes[0].chore_depth else None
+        pointers = map(address, (self.d_lse, self.delta, self.dq_sum))
+        self.query_rows = b"".join(map(rows, (self.out, self.d_out, self.dq)))
+        self.query_rows += _QUERY_ROWS.pack(*pointers, *self.q.shape[1:3], problem.options.scale)
 
     def run(self) -> Gradients:
-        self.run_query_rows(finish=False)
+        if self.progress is None:
+            self.run_query_rows(finish=False)
         for config in self.passes:
             self.run_pass(config, self.call.tiles(self.dk if config.by_keys else self.dq, config.tile_rows))
-        if self.dq_sum is not None:
+        if self.dq_sum is not None and self.progress is None:
             self.run_query_rows(finish=True)
         dk, dv = (x.unflatten(2, (-1, self.parts)).sum(3) if self.parts > 1 else x for x in (self.dk, self.dv))
         return Gradients(self.dq, dk, dv, self.bias_gradient(), self.sinks_gradient())
@@ -58,19 +65,27 @@ class _Backward:
         wanted = _WAVES * call.sms / call.tiles(self.k, Backward.tile_rows)
         return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
 
+    def new_progress(self) -> Tensor | None:
+        """`Progress` in chores.cuh, or None if there is too little work on the tensor cores to hide the chores."""
+        call, seq_q, seq_k = self.call, self.q.shape[1], self.k.shape[1]
+        if call.tiles(self.dk, Backward.tile_rows) < _WAVES_FOR_CHORES * call.sms or seq_q > 2 * seq_k:
+            return None
+        units = (call.sequences + 2 * call.kind.packed) * self.dk.shape[2]
+        return self.delta.new_zeros((1 + units, 2), dtype=torch.int32)
+
     def run_query_rows(self, finish: bool) -> None:
         batch, seq_q, heads, _ = self.q.shape
         config = backward_tiles.query_rows(self.call.kind, finish)
-        pointers = map(address, (self.d_lse, self.delta, self.dq_sum))
-        rest = struct.pack("3P2If", *pointers, seq_q, heads, self.problem.options.scale)
         blocks = batch * heads * -(-seq_q // config.rows)
-        launch(config, self.q.get_device(), blocks, rows(self.out), rows(self.d_out), rows(self.dq), rest)
+        launch(config, self.q.get_device(), blocks, self.query_rows)
 
     def run_pass(self, config: Backward, tiles: int, bias_gradient: bytes = _NO_BIAS_GRADIENT) -> None:
         of_queries, of_keys = (self.q, self.d_out), (self.k, self.v)
         kept, streamed, dx = (of_keys, of_queries, self.dk) if config.by_keys else (of_queries, of_keys, self.dq)
         heads_per_tile = self.q.shape[2] // dx.shape[2]
         row_bytes = heads_per_tile * (2 * (config.dim + config.dim_v) + 4 * config.dim * config.fused)
+        # Tiles that skip blocks pass sooner, so a third warp must prepare them.
+        hides_keys = self.call.kind.masked or self.problem.options.right is not None
         persistent(
             config,
             self.q.get_device(),
@@ -80,7 +95,9 @@ class _Backward:
             rows(dx),
             rows(self.dv),
             bias_gradient,
-            _SAVED.pack(address(self.stats), address(self.delta), address(self.dq_sum), heads_per_tile),
+            struct.pack("2P", address(self.stats), address(self.delta)),
+            self.query_rows,
+            _PROGRESS.pack(address(self.progress), heads_per_tile, 2 + hides_keys),
             self.call.packed(config.by_keys, config.block, row_bytes),
         ).run()
 

@@ -50,13 +50,12 @@ def launch(config: Config, device: int, blocks: int, *fields: bytes) -> None:
     prepare(config, device, blocks, *fields).run()
 
 
-def persistent(config: Config, device: int, blocks: int, *fields: bytes) -> "Launch":
+def persistent(config: Config, device: int, blocks: int, *fields: bytes, holding: object = None) -> "Launch":
     """For a kernel whose argument ends in a `Schedule`, to which this adds the ticket counter.
 
     A captured launch may be replayed on any stream, and so gets a counter of its own.
     """
     stream = current_stream(device)
     counter = None if is_repeatable(stream) else torch.zeros((), dtype=torch.int32, device=device)
-    return prepare(
-        config, device, blocks, *fields, _COUNTER.pack(address(counter), _stream_slots[stream]), holding=counter
-    )
+    schedule = _COUNTER.pack(address(counter), _stream_slots[stream])
+    return prepare(config, device, blocks, *fields, schedule, holding=(counter, holding))

@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from undivided.backends.broadcasting import collapse, flat_batch, steps
 from undivided.backends.hopper import configs
-from undivided.backends.hopper.broadcasting import collapse, flat_batch, per_head, steps
+from undivided.backends.hopper.arguments import per_head
 from undivided.backends.hopper.launch import launch
+from undivided.backends.kept_plans import kept
 from undivided.problem import Problem
 
 _CELL = 64
 _WORD = 32  # cells
 _TILE = 2 * _CELL
-
-# For the tensor of a `Mask`, which never changes: what its latest plans were made for, and the plans.
-_plans = WeakTensorKeyDictionary()
 
 
 class Plan(NamedTuple):
@@ -64,15 +62,7 @@ def planned(problem: Problem) -> PlannedMask | None:
     if problem.mask_intervals is None and problem.mask_bits is None:
         return None
     mask = Forms(problem.mask_intervals, problem.mask_bits)
-    # A compiler reuses its buffers, and a graph must hold all its work.
-    if problem.options.traced or torch.cuda.is_current_stream_capturing():
-        return PlannedMask(mask, *_plan(mask, *sizes))
-    owner, *others = mask.tensors
-    purpose = sizes, torch._C._cuda_getCurrentRawStream(owner.get_device()), [id(other) for other in others]
-    kept = _plans.get(owner)
-    if kept is None or kept[0] != purpose:
-        kept = _plans[owner] = purpose, _plan(mask, *sizes), others  # `others` keeps the ids from being reused
-    return PlannedMask(mask, *kept[1])
+    return PlannedMask(mask, *kept(problem, __name__, lambda: _plan(mask, *sizes)))
 
 
 def _pack(flags: Tensor) -> Tensor:

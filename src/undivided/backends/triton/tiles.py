@@ -13,8 +13,8 @@ _ANY = 2**30
 # For each widest head size: the forward pass, the pass by queries and the pass by keys.
 _HOPPER = {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
+    128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
+    256: (Tiles(128, 32, 8, 4), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
 }
 _LARGE = {

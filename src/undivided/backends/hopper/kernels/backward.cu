@@ -10,21 +10,32 @@
 //
 // Warps
 //   0    plans tiles                                 2    streams Y2
-//   1    streams Y with its statistics, and leads    3    loads X and X2, then streams the bias
-//   4... two warpgroups of 64 rows each, which take turns at the tensor cores. They meet only in a FUSED dQ, which
+//   1    streams Y with its statistics, and leads    3    loads X and X2, streams the bias, reports tiles as summed
+//   4... with CHORES, four that do chores (see chores.cuh)
+//   then two warpgroups of 64 rows each, which take turns at the tensor cores. They meet only in a FUSED dQ, which
 //        needs the dS of both, and is therefore computed a step late.
 //
 // Shared memory: X_BUFFERS tiles of X and one of X2; STAGES blocks each of Y and Y2; the bias; the queries'
-// statistics; if FUSED, two blocks of dS and a staging buffer for each warp's dQ. Every kind of buffer has a Pipe.
+// statistics; if FUSED, two blocks of dS and a staging buffer for each warp's dQ; the chores' queues. What one role
+// hands to another has a Pipe.
 #include "config.cuh"
 #include "backward_producers.cuh"
 #include "scorer.cuh"
 
-constexpr int CONSUMER_REGISTERS = (512 - 8 - PRODUCER_REGISTERS) / GROUPS;
+constexpr int FIRST_CONSUMER = (THREADS - GROUPS * WARPGROUP) / WARP;
+constexpr int CONSUMER_REGISTERS = CHORES ? 256 - PRODUCER_REGISTERS : (504 - PRODUCER_REGISTERS) / GROUPS;
 // Then the softcap's derivative needs no registers of its own. Such scores are too small to have a base.
 constexpr bool SCORE_IS_TANH = SOFTCAP && !PRESCALE && !ALIBI && !DROPOUT;
+// So many of a thread's probabilities are computed while X2 Y2^T runs. With all, the tightest kernels would spill.
+constexpr int EARLY = SCORE_IS_TANH ? 0 : CHORES && BLOCK == 64 && !DROPOUT ? 16 : BLOCK / 2;
+constexpr int HELD_SHIFTS = FUSED || BLOCK > 64 ? 0 : BLOCK / 8;  // see ColumnStatistics
 
 class Consumer {
+  template <class OfBlock> DEVICE auto statistics(const OfBlock& of_block) const {
+    if constexpr (BY_KEYS) return ColumnStatistics<BLOCK, HELD_SHIFTS>(of_block, lane);
+    else return row_statistics;
+  }
+
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warp)
       : arguments(arguments), scoring(arguments.call.scoring), shared(shared), warp(warp), group(warp / 4),
@@ -38,10 +49,12 @@ class Consumer {
       ROLLED for (int left = blocks - 1; left >= 0; ring.advance(), ++steps) {
         bool last_head = head + 1 == arguments.heads();
         float p[BLOCK / 2], ds[BLOCK / 2];
+        shared.y_pipe.await_full(ring);
+        const auto known = statistics(shared.statistics[ring.slot]);
         start_scores(p, ds);
         Step step = {scorer.prepare(left, head), head};
         scorer.advance(last_head);
-        differentiate(p, ds, left == 0 && last_head);
+        differentiate(p, ds, known, left == 0 && last_head);
         if constexpr (WANT_DBIAS) add_to_bias_gradient(ds);
         else multiply(p, ds, previous);
         previous = step;
@@ -53,7 +66,8 @@ class Consumer {
       if constexpr (WANT_DV) write(arguments.dv, dv, 1);
       if (FUSED && X_BUFFERS > 1) finish_dq(previous);
     }
-    if (FUSED) await_stores_read();
+    if (FUSED) settle_previous_tile();
+    if constexpr (CHORES) help_to_finish();
   }
 
  private:
@@ -63,12 +77,16 @@ class Consumer {
   const Scoring& scoring;
   Shared& shared;
   const int warp, group;
+  const u32 lane = held(lane_index());
+  const u32 ds_start = first_ds_start();
   const Turns<GROUPS> turns;
   Scorer<BLOCK, BY_KEYS, Shared> scorer;
   u32 count = 0;  // of tiles
   u32 steps = 0;
   Ring<STAGES> ring;
   RowStatistics row_statistics;
+  Place columns;   // these two are the tile's, kept at hand for `add_dq`
+  int end_column;
   // These two zeros are never read, but NVRTC 12.8 serialises all products without them.
   float dx[DIM / 2] = {};
   float dv[DIM_V / 2] = {};
@@ -77,23 +95,21 @@ class Consumer {
   DEVICE const Tile& tile() const { return shared.board.tiles[count]; }
   DEVICE Ring<X_BUFFERS> x_ring() const { return Ring<X_BUFFERS>::at(count); }
 
-  DEVICE const auto& statistics() const {
-    if constexpr (BY_KEYS) return shared.statistics[ring.slot];
-    else return row_statistics;
-  }
-
   DEVICE int open_tile() {
     int blocks = scorer.open(count);
     if (!blocks) return 0;
     shared.x_pipe[group].await_full(x_ring());
     if (NEEDS_DS) shared.x2_pipe[group].await_full(Ring<1>::at(count));
+    if (FUSED) {
+      columns = {uniform(tile().columns.row), uniform(tile().columns.head), uniform(tile().columns.batch)};
+      end_column = uniform(tile().band.end_column);
+    }
     if constexpr (!BY_KEYS) row_statistics = shared.statistics[group].of_rows();
     return blocks;
   }
 
   // X Y^T and X2 Y2^T.
   DEVICE void start_scores(float (&p)[BLOCK / 2], float (&ds)[BLOCK / 2]) {
-    shared.y_pipe.await_full(ring);
     turns.await();
     start_dot_rows<DIM>(p, shared.x[x_ring().slot][group], shared.y[ring.slot]);
     if constexpr (NEEDS_DS) {
@@ -104,7 +120,8 @@ class Consumer {
   }
 
   // Turns those into P, after dropout, and dS. Each buffer is released by its last reader.
-  DEVICE void differentiate(float (&p)[BLOCK / 2], float (&ds)[BLOCK / 2], bool ends_tile) {
+  template <class Known>
+  DEVICE void differentiate(float (&p)[BLOCK / 2], float (&ds)[BLOCK / 2], const Known& known, bool ends_tile) {
     mma_wait<NEEDS_DS>(p);
     if (!FUSED) shared.x_pipe[group].release(x_ring(), ends_tile);
     scorer.cap(p);
@@ -112,15 +129,13 @@ class Consumer {
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) capped[i] = p[i];
     scorer.finish(p);
     auto probability_of = [&](int i) {
-      return exp2_approx(fmaf(p[i], scoring.units.exponent, -statistics().shift(i)));
+      return exp2_approx(fmaf(p[i], scoring.units.exponent, -known.shift(i)));
     };
-    if (!SCORE_IS_TANH) {
-      subtract_bases(p, statistics());
-      UNROLL for (int i = 0; i < BLOCK / 2; ++i) p[i] = probability_of(i);
-      // The signs carry dropout's choice, which thus takes no registers.
-      if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : -p[i]; });
-      pin(p);
-    }
+    if (!SCORE_IS_TANH) subtract_bases(p, known);
+    UNROLL for (int i = 0; i != EARLY; ++i) p[i] = probability_of(i);
+    // The signs carry dropout's choice, which thus takes no registers.
+    if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : -p[i]; });
+    pin(p);
     if constexpr (NEEDS_DS) {
       mma_wait<0>(ds);
       shared.x2_pipe[group].release(Ring<1>::at(count), ends_tile);
@@ -128,8 +143,8 @@ class Consumer {
     }
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
       float tanh = SCORE_IS_TANH ? p[i] : capped[i];
-      float probability = SCORE_IS_TANH ? probability_of(i) : DROPOUT ? fabsf(p[i]) : p[i];
-      float delta = statistics().delta(i);
+      float probability = i >= EARLY ? probability_of(i) : DROPOUT ? fabsf(p[i]) : p[i];
+      float delta = known.delta(i);
       p[i] = DROPOUT ? (p[i] + probability) * (scoring.keep_factor / 2) : probability;
       if (NEEDS_DS) ds[i] = DROPOUT ? fmaf(p[i], ds[i], -probability * delta) : probability * (ds[i] - delta);
       if (SOFTCAP && WANT_DX) ds[i] *= __saturatef(fmaf(-tanh, tanh, 1));
@@ -164,6 +179,8 @@ class Consumer {
     turns.pass();
     if constexpr (FUSED) share(ds_pairs);
     finish_products<0>();
+    if (FUSED) publish_shared();
+    if (CHORES) settle_previous_tile();  // its additions have landed by now, and this step has none to make
     if (FUSED) shared.x_pipe[1 - group].await_full(x_ring());  // dQ reads the other warpgroup's X too
   }
 
@@ -197,39 +214,49 @@ class Consumer {
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) dbias[i] = 0;
   }
 
-  // ---- FUSED. The warpgroups split a block's dQ by columns if it has two panels, and otherwise by rows.
+  // ---- FUSED. The warpgroups split a block's dQ by columns if it has two panels, and otherwise by rows. The blocks
+  // of dS need no barriers: between a step's end and the next step's `multiply`, each has passed the turn to the other.
 
+  DEVICE u32 first_ds_start() const {
+    if constexpr (FUSED) return held(shared.ds[0].own_start(group * GROUP_ROWS));
+    else return 0;
+  }
   DEVICE int dq_panel() const { return SUM_PANELS > 1 ? group : 0; }
   DEVICE int dq_row() const { return SUM_PANELS > 1 ? 0 : group * GROUP_ROWS; }
 
   DEVICE void share(const u32 (&ds_pairs)[BLOCK / 4]) {
-    auto at = Ring<2>::at(steps);
-    shared.ds_pipe.await_free(at);
-    shared.ds[at.slot].write<BLOCK>([&](int i) { return ds_pairs[i]; }, group * GROUP_ROWS);
-    shared.ds_pipe.full[at.slot].arrive();
+    SharedDs::write<BLOCK>(ds_start + steps % 2 * sizeof(SharedDs), [&](int i) { return ds_pairs[i]; });
   }
 
   DEVICE void start_dq(float (&dq)[LINE / 2]) {
-    auto at = Ring<2>::at(steps - 1);
-    shared.ds_pipe.await_full(at);
-    start_dot_columns(dq, shared.ds[at.slot], dq_row(), shared.x[x_ring().slot], dq_panel() * LINE);
+    start_dot_columns(dq, shared.ds[(steps - 1) % 2], dq_row(), shared.x[x_ring().slot], dq_panel() * LINE);
   }
 
   DEVICE void add_dq(float (&dq)[LINE / 2], Step step) {
-    const Batch& batch = arguments.call.batch;
     int row = step.block * BLOCK + dq_row() + warp % 4 * WARP_ROWS;
-    Place at = tile().columns.below(row);
+    Place at = columns.below(row);
     at.head += step.head;
-    float* target = sum_row(arguments.dq_sum, batch.heads, batch.seq_q, at, dq_panel());
-    int rows = tile().band.end_column - row;
+    float* target = arguments.queries.sum(at, dq_panel());
+    int rows = end_column - row;
     mma_wait<0>(dq);
-    shared.ds_pipe.release(Ring<2>::at(steps - 1));
-    shared.dq[warp].add(dq, target, at.row, rows);
+    shared.dq[warp].add(dq, target, at.row, rows, lane);
+  }
+
+  DEVICE void settle_previous_tile() {
+    await_stores();
+    shared.summed[(count - 1) % 2].arrive(CHORES && count > 0);
+  }
+
+  // The buffer that staged this warp's dQ is free now.
+  DEVICE void help_to_finish() {
+    __syncwarp();
+    arguments.chores().run<true>(reinterpret_cast<LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>&>(shared.dq[warp]));
   }
 
   DEVICE void finish_dq(Step last) {
     if constexpr (FUSED) {
       float dq[LINE / 2];
+      turns.meet();
       start_dq(dq);
       add_dq(dq, last);
       UNROLL for (int owner = 0; owner < GROUPS; ++owner) shared.x_pipe[owner].release(x_ring());
@@ -243,14 +270,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
   int warp = uniform(threadIdx.x / WARP);
   if (warp == 0 && elected()) shared.init();
   __syncthreads();
-  if (warp < 4) {
+  if (warp < FIRST_CONSUMER) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) plan_tiles(arguments, shared);
     if (warp == 1) stream_y(arguments, shared);
     if (warp == 2) stream_y2(arguments, shared);
     if (warp == 3) load_tiles(arguments, shared);
+    if constexpr (CHORES) if (warp >= 4) do_chores(arguments, shared.chore_queues[warp - 4], warp);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer(arguments, shared, warp - 4).run();
+    Consumer(arguments, shared, warp - FIRST_CONSUMER).run();
   }
 }

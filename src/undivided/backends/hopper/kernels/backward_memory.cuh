@@ -2,11 +2,12 @@
 #pragma once
 #include "bias.cuh"
 #include "bias_gradient.cuh"
-#include "gradient_sum.cuh"
+#include "chores.cuh"
 #include "statistics.cuh"
 
 constexpr int GROUPS = 2;
 constexpr int TILE_ROWS = GROUPS * GROUP_ROWS;
+constexpr bool CHORES = CHORE_DEPTH > 0;
 constexpr bool NEEDS_DS = WANT_DX || WANT_DBIAS;
 // Where results are summed over rows, or over tiles, a row of padding must give zeros.
 constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS;
@@ -18,15 +19,21 @@ struct Arguments {
   Rows dx, dv;
   BiasGradient dbias;
   SavedStatistics statistics;
-  float* dq_sum;
-  i64 heads_per_tile;  // query heads whose gradients one tile of keys sums
+  QueryRows queries;
+  Progress* progress;
+  int heads_per_tile;  // query heads whose gradients one tile of keys sums
+  int preparers;       // of the four warps for chores
   Call call;
 
-  DEVICE int heads() const { return BY_KEYS ? int(heads_per_tile) : 1; }
+  DEVICE int heads() const { return BY_KEYS ? heads_per_tile : 1; }
+  DEVICE Chores<TILE_ROWS> chores() const { return {queries, call.batch, call.schedule, progress, u32(heads())}; }
   DEVICE int tensor_rows() const { return BY_KEYS ? call.batch.seq_k : call.batch.seq_q; }
   DEVICE int tensor_columns() const { return BY_KEYS ? call.batch.seq_q : call.batch.seq_k; }
 };
-static_assert(sizeof(BiasGradient) == 88 && sizeof(Arguments) - sizeof(Call) == 768);
+static_assert(sizeof(BiasGradient) == 88 && sizeof(Arguments) - sizeof(Call) == 896);
+
+using SharedDs = Matrix<TILE_ROWS, BLOCK>;
+using ChoreQueue = LoadQueue<CHORES ? CHORE_DEPTH : 1>;
 
 // An empty array takes a byte, so a matrix after one costs 1 KiB of alignment.
 struct Shared {
@@ -34,8 +41,9 @@ struct Shared {
   Matrix<BLOCK, DIM> y[STAGES];
   Matrix<BLOCK, DIM_V> y2[STAGES];
   Array<Matrix<GROUP_ROWS, DIM_V>, NEEDS_DS ? GROUPS : 0> x2;
-  Array<Matrix<TILE_ROWS, BLOCK>, FUSED ? 2 : 0> ds;
+  Array<SharedDs, FUSED ? 2 : 0> ds;
   Array<SumStage, FUSED ? GROUPS * WARPGROUP / WARP : 0> dq;
+  Array<ChoreQueue, CHORES ? 4 : 0> chore_queues;
   BiasBlocks<GROUPS, BLOCK, BY_KEYS> bias;
   // They travel in the pipe of Y, or of X2.
   Statistics<BY_KEYS ? BLOCK : GROUP_ROWS> statistics[BY_KEYS ? STAGES : GROUPS];
@@ -43,7 +51,7 @@ struct Shared {
   Pipe<1> x2_pipe[GROUPS];
   Pipe<STAGES> y_pipe, y2_pipe;
   Pipe<BIAS_STAGES> bias_pipe[GROUPS];
-  Pipe<2> ds_pipe;
+  Barrier summed[2];  // a tile's additions to dQ have landed
   Barrier landed[3];  // for each loading warp's CleanLoader
   Board board;
 
@@ -55,7 +63,7 @@ struct Shared {
     }
     y_pipe.init(BY_KEYS ? 2 : 1, GROUPS);
     y2_pipe.init(1, GROUPS);
-    ds_pipe.init(GROUPS * WARPGROUP / WARP, GROUPS);
+    for (Barrier& barrier : summed) barrier.init(GROUPS * WARPGROUP / WARP);
     for (Barrier& barrier : landed) barrier.init(1);
     board.init();
     fence_shared_for_async();

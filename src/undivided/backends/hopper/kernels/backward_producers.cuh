@@ -1,4 +1,4 @@
-// Warps 0 to 3 of backward.cu.
+// The warps of backward.cu that do not multiply.
 #pragma once
 #include "backward_memory.cuh"
 #include "planner.cuh"
@@ -6,7 +6,18 @@
 DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
   Planner<TILE_ROWS, BLOCK, BY_KEYS, MIXES_ROWS> planner(arguments.call, shared.board, arguments.heads());
   if constexpr (WANT_DBIAS) arguments.dbias.plan<TILE_ROWS, BLOCK>(planner);
-  else planner.run();
+  else if constexpr (!CHORES) planner.run();
+  else planner.run({arguments.call.schedule, true}, [&](const Job& job, Tile& tile) {
+    if (elected()) tile.progress_unit = arguments.chores().unit_of(job);
+    arguments.chores().await_prepared(job);
+  });
+}
+
+// All four warps prepare the first tiles. Then some go on with that, and the others finish sums while those are still in L2.
+DEVICE void do_chores(const Arguments& arguments, ChoreQueue& queue, int warp) {
+  await_previous_kernel();
+  arguments.chores().run<false>(queue, warp % 4 < arguments.preparers);
+  arguments.chores().run<true>(queue);
 }
 
 DEVICE void stream_y(const Arguments& arguments, Shared& shared) {
@@ -27,7 +38,16 @@ DEVICE void stream_y2(const Arguments& arguments, Shared& shared) {
   stream_blocks<BLOCK, STAGES>(shared.board, arguments.heads(), false, [&](Streamed rows, Ring<STAGES> ring) {
     shared.y2_pipe.await_free(ring);
     loader.load(shared.y2[ring.slot], arguments.y2, rows.at, rows.first, rows.end, shared.y2_pipe.full[ring.slot]);
+    rows.warm_mask<TILE_ROWS, BLOCK, BY_KEYS>(arguments.call, shared.board);
   });
+}
+
+// On behalf of the consumers, which would lose a step to the fence.
+DEVICE void report_previous_tile(const Arguments& arguments, Shared& shared, u32 count) {
+  if (!CHORES || count == 0) return;
+  auto previous = Ring<2>::at(count - 1);
+  shared.summed[previous.slot].wait(previous.phase);
+  arguments.chores().report_summed(shared.board.tiles[count - 1].progress_unit);
 }
 
 DEVICE void load_tiles(const Arguments& arguments, Shared& shared) {
@@ -35,7 +55,7 @@ DEVICE void load_tiles(const Arguments& arguments, Shared& shared) {
   BiasLoader<GROUPS, BLOCK, BY_KEYS> bias;
   for (u32 count = 0;; ++count) {
     const Tile& tile = shared.board.tiles.await(count);
-    if (!uniform(tile.blocks)) return;
+    if (!uniform(tile.blocks)) return report_previous_tile(arguments, shared, count);
     if (count > 0 && X_BUFFERS == 1) prefetch_rows<TILE_ROWS, DIM>(arguments.x, tile.rows);
     if (count > 0 && NEEDS_DS) prefetch_rows<TILE_ROWS, DIM_V>(arguments.x2, tile.rows);
 
@@ -67,5 +87,6 @@ DEVICE void load_tiles(const Arguments& arguments, Shared& shared) {
     }
     ROLLED for (int group = 0; X_LAST && group < GROUPS; ++group) load_x(group);
     bias.load(arguments.call, shared, tile, arguments.heads());
+    report_previous_tile(arguments, shared, count);
   }
 }

@@ -49,10 +49,10 @@ template <int GROUPS, int WIDTH, bool BY_KEYS> class BiasLoader {
   template <class Shared> DEVICE void load(const Call& call, Shared& shared, const Tile& tile, int heads) {
     if constexpr (BIAS_BITS) {
       int batch = call.bias_batch[tile.rows.batch];
-      list.walk(shared.board, tile, heads, false, [&](int block, int head) {
+      list.walk(shared.board, tile, heads, false, [&](Block block, int head) {
         ROLLED for (int group = 0; group < GROUPS; ++group) {
           int row = tile.row + group * GROUP_ROWS;
-          int column = tile.column + block * WIDTH;
+          int column = tile.column + block.index * WIDTH;
           Place at = {BY_KEYS ? column : row, BY_KEYS ? tile.columns.head + head : tile.rows.head, batch};
           int key = call.bias_has_keys ? (BY_KEYS ? row : column) : 0;
           auto& target = shared.bias[group * BIAS_STAGES + ring.slot];

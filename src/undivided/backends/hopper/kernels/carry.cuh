@@ -4,7 +4,7 @@
 #include "softmax.cuh"
 
 template <int N> struct Carry {
-  static constexpr int BLOCKS = 32;
+  static constexpr int BLOCKS = BLOCK_K > 128 ? 32 : 64;  // about 8,000 keys
   static constexpr int VECTORS = N / 4 + 1;  // the last has the tops to which the sum is relative
   float4* const own;
 

@@ -168,8 +168,13 @@ class Consumer {
     auto pair = [&](int i) {
       return pack(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
     };
-    if (PACKED ? uniform(is_staged(tile, group)) : STAGED) shared.q[finished % Q_BUFFERS][group].write<OUT_DIM>(pair);
-    else arguments.out.from_column(first_column).write<OUT_DIM>(pair, rows);
+    if (PACKED ? uniform(is_staged(tile, group)) : STAGED) {
+      auto& stage = shared.q[finished % Q_BUFFERS][group];
+      stage.write<OUT_DIM>(stage.own_start(), pair);
+      publish_shared();
+    } else {
+      arguments.out.from_column(first_column).write<OUT_DIM>(pair, rows);
+    }
     if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
   }
 

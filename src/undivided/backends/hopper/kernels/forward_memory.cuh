@@ -11,7 +11,7 @@ static_assert(!V_IN_K || DIM_V <= ceil_div(DIM, LINE) * LINE);
 static_assert(HALVES == 1 || ROW_GROUPS == 1);
 static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
 
-// Packed by `_work` in outputs.py.
+// Packed by `_launches` in outputs.py.
 struct Arguments {
   TensorMap q, k, v, out_map;
   Rows out;

@@ -14,6 +14,7 @@ DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block
       else block.template load<Block::BREADTH, Block::HEIGHT, READS_ONCE>(map, rows.at, landed);
     };
     if (FP8_MMA && !leads) rows.at.row = u32(rows.at.row) / BLOCK_K * DIM_V;  // see fp8_values.cu
+    if (leads) rows.warm_mask<BLOCK_Q, BLOCK_K, false>(call, shared.board);
     pipe.await_free(ring);
     if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, pipe.full[ring.slot]);
     else start(pipe.full[ring.slot]);
@@ -50,8 +51,7 @@ DEVICE void widen(Matrix<BLOCK_K, COLUMNS>& target, const Matrix<BLOCK_K, COLUMN
     store_vector(target.address(row, 16 * (first + i)), widen_fp8(loaded[i].x, loaded[i].y));
     store_vector(target.address(row, 16 * (first + i) + 8), widen_fp8(loaded[i].z, loaded[i].w));
   }
-  fence_shared_for_async();
-  __syncwarp();
+  publish_shared();
 }
 
 DEVICE void widen_blocks(Shared& shared) {

@@ -9,27 +9,23 @@ constexpr int SUM_PANELS = (DIM + LINE - 1) / LINE;
 
 DEVICE int swizzled_column(int column, int row) { return column ^ (row % 4 * 8); }
 
-DEVICE float* sum_row(float* sum, int heads, int seq_q, Place at, int panel) {
-  return sum + ((i64(at.batch * heads + at.head) * SUM_PANELS + panel) * seq_q + at.row) * LINE;
-}
-
 // One warp's staging buffer in shared memory.
 struct alignas(128) SumStage {
   float values[WARP_ROWS][LINE];
 
-  // Adds the first `rows` rows of this warp's part of a product to `target`, which is tensor row `first_row`.
-  DEVICE void add(const float (&product)[LINE / 2], float* target, int first_row, int rows) {
+  // Adds the first `rows` rows of this warp's part of a product to `target`, which is tensor row `first_row`. It also
+  // publishes the warp's earlier writes to shared memory.
+  DEVICE void add(const float (&product)[LINE / 2], float* target, int first_row, int rows, u32 lane) {
     await_stores_read();
     __syncwarp();
-    int row = lane_index() / 4;
-    u32 start = shared_address(&values[row][swizzled_column(lane_index() % 4 * 2, (first_row + row) & 3)]);
+    int row = lane / 4;
+    u32 start = shared_address(&values[row][swizzled_column(lane % 4 * 2, (first_row + row) & 3)]);
     UNROLL for (int i = 0; i < LINE / 2; i += 2) {
       int group = i / 4;
       u32 address = (start ^ (group % 4 * 32)) + group / 4 * 128 + half_of(i) * 8 * sizeof(values[0]);
       store_pair(address, product[i], product[i + 1]);
     }
-    fence_shared_for_async();
-    __syncwarp();
+    publish_shared();
     add_to_global(target, shared_address(this), clamp(rows, 0, WARP_ROWS) * int(sizeof(values[0])));
     commit_stores();
   }

@@ -48,6 +48,18 @@ template <int N> DEVICE void hide_outside(float (&scores)[N], const Band band, i
   }
 }
 
+// In each byte, bit i in quad j becomes bit j in quad i.
+DEVICE u32 transpose_bits(u32 x) {
+  UNROLL for (int distance = 1; distance < 8; distance *= 2) {
+    u32 low = distance == 1 ? 0x55555555 : distance == 2 ? 0x33333333 : 0x0f0f0f0f;
+    bool upper = lane_index() & 4 * distance;
+    u32 other = __shfl_xor_sync(ALL_LANES, x, 4 * distance);
+    u32 kept = upper ? ~low : low;
+    x = x & kept | __funnelshift_l(other, other, upper ? 32 - distance : distance) & ~kept;
+  }
+  return x;
+}
+
 // What a mask says about a thread's elements of a block, in whichever order of bits is cheapest to make.
 template <int WIDTH, bool BY_KEYS> class MaskBits {
  public:
@@ -70,12 +82,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
       UNROLL for (int i = 0; i < 2 * WORDS; ++i) keys[i] = first_column + i / 2 * 64 + 2 * lane_index() + i % 2;
       u32 visible[2 * WORDS][1];
       mask.read(visible, rows.batch, rows.head, keys, rows.row + warp_row(), seq_q, seq_k);
-      UNROLL for (int i = 0; i < WORDS; ++i) {
-        u32 pair = __byte_perm(visible[2 * i][0], visible[2 * i + 1][0], 0x5410);
-        words[i] = 0;
-        UNROLL for (int j = 0; j < min(WIDTH / 8, 8); ++j)
-          words[i] |= (from_quad(pair, j) >> lane_index() / 4 & 0x01010101) << j;
-      }
+      UNROLL for (int i = 0; i < WORDS; ++i)
+        words[i] = transpose_bits(__byte_perm(visible[2 * i][0], visible[2 * i + 1][0], 0x5410));
     }
   }
 

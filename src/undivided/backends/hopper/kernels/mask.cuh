@@ -44,6 +44,22 @@ struct Mask {
       }
     }
   }
+
+  // By a warp: brings what `read` needs for a block into L1. Without that, it outlasts the block's first product.
+  template <int QUERIES, int KEYS>
+  DEVICE void warm(Place queries, int first_key, int seq_q, int seq_k, u32 sink) const {
+    constexpr int PER_SECTOR = 4;
+    int keys = min(KEYS, seq_k - first_key);
+    int own = PER_SECTOR * lane_index();
+    if (bits.data) {
+      const uint2* words = bits.of(queries.batch, queries.head) + (first_key + min(own, keys - 1)) * key_stride;
+      UNROLL for (int query = 0; query < QUERIES; query += CELL)
+        warm_sector(words + u32(min(queries.row + query, seq_q - 1)) / CELL * cell_stride, sink);
+    }
+    const int2* first = intervals.of(queries.batch, queries.head) + i64(first_key) * intervals_per_key;
+    ROLLED for (int n = 0; n < keys * intervals_per_key; n += PER_SECTOR * WARP)
+      warm_sector(first + min(n + own, keys * intervals_per_key - 1), sink);
+  }
 };
 
 // For tiles of queries, or of keys. A line is 64 of those, and has a bit for each cell along the other axis.

@@ -64,20 +64,20 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     ROLLED for (int offset = first * LINE_BYTES + lane_index() * 16; offset < end * LINE_BYTES; offset += WARP * 16) {
       UNROLL for (int i = 0; i < PANELS; ++i) store_vector(panel(i) + offset, {});
     }
-    fence_shared_for_async();
-    __syncwarp();
+    publish_shared();
   }
 
-  // By a warpgroup: writes a result of WIDTH columns, given as pair(i), to the 64 rows from `first_row`.
-  template <int WIDTH, class Pair> DEVICE void write(Pair pair, int first_row = 0) {
-    int row = first_row + warp_row() + lane_index() % 16;
-    u32 start = address(row, lane_index() / 16 * 8);
+  // This thread's `start` for a write to the 64 rows from `first_row`.
+  DEVICE u32 own_start(int first_row = 0) const {
+    return address(first_row + warp_row() + lane_index() % 16, lane_index() / 16 * 8);
+  }
+
+  // By a warpgroup: writes a result of WIDTH columns, given as pair(i). It needs `publish_shared` afterwards.
+  template <int WIDTH, class Pair> static DEVICE void write(u32 start, Pair pair) {
     UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
       u32 pairs[4] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
       store_matrices(along(start, i), pairs);
     }
-    fence_shared_for_async();
-    __syncwarp();
   }
 };
 

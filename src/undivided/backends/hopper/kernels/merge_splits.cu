@@ -1,12 +1,12 @@
-// Puts together the chunks of splits.cuh. A CTA takes one query head of one sequence. Its warps share out the chunks,
-// and a lane holds four columns of every 128.
+// Puts together the chunks of splits.cuh. A CTA takes one query head of one sequence at a time. Its warps share out
+// the chunks, and a lane holds four columns of every 128.
 #include "config.cuh"
 #include "softmax.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int VECTORS = (DIM_V + 127) / 128;
 
-// Packed by `_work` in outputs.py.
+// Packed by `Splits.merge` in splits.py.
 struct Arguments {
   Rows out;
   float* lse;  // (batch, heads, seq_q), or null
@@ -55,19 +55,19 @@ DEVICE void write(const Arguments& arguments, const Running& total, Place at) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Arguments arguments) {
+// Only a sequence with queries has a record.
+DEVICE bool is_split(const Call& call, int index) {
+  Span queries = span_of(call.batch, call.batch.cu_seqlens_q, call.batch.seq_q, index);
+  return queries.count > 0 && call.splits.records[index].y > 1;
+}
+
+DEVICE void merge(const Arguments& arguments, int index, int head) {
   __shared__ alignas(Running) char memory[sizeof(Running) * THREADS];
   Running* of_threads = reinterpret_cast<Running*>(memory);
   const Call& call = arguments.call;
-  int index = blockIdx.x / call.batch.heads;
-  int head = blockIdx.x % call.batch.heads;
   int warp = threadIdx.x / WARP;
-  await_previous_kernel();
   Span queries = span_of(call.batch, call.batch.cu_seqlens_q, call.batch.seq_q, index);
-  if (queries.count == 0) return;
   auto [first_slot, chunks] = call.splits.records[index];
-  if (chunks == 1) return;
-
   for (int query = 0; query < min(queries.count, TILE_SPAN); ++query) {
     Running total;
     int written = query < call.splits.most_queries ? chunks : 0;  // the rest is padding
@@ -84,4 +84,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
     }
     __syncthreads();
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Arguments arguments) {
+  const Call& call = arguments.call;
+  u32 heads = call.batch.heads, jobs = call.batch.sequences * heads;
+  await_previous_kernel();
+  // Often nothing is split, which one trip to memory then tells.
+  bool has_work = false;
+  for (u32 job = blockIdx.x + threadIdx.x * gridDim.x; job < jobs; job += THREADS * gridDim.x)
+    has_work |= is_split(call, job / heads);
+  if (!__syncthreads_or(has_work)) return;
+  for (u32 job = blockIdx.x; job < jobs; job += gridDim.x)
+    if (is_split(call, job / heads)) merge(arguments, job / heads, job % heads);
 }

@@ -70,4 +70,5 @@ template <int GROUPS> struct Turns {
   // Named barrier 0 is __syncthreads.
   DEVICE void await() const { if (GROUPS > 1) named_sync(1 + group, 2 * WARPGROUP); }
   DEVICE void pass() const { if (GROUPS > 1) named_arrive(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }
+  DEVICE void meet() const { named_sync(1 + GROUPS, GROUPS * WARPGROUP); }
 };

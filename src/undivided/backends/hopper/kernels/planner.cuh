@@ -11,24 +11,32 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     await_previous_kernel();  // every access of the other warps to global memory follows from a post
   }
 
-  DEVICE void run() {
+  // Calls admit(job, tile) before it plans each tile.
+  template <class Admit> DEVICE void run(const Counter counter, Admit admit) {
     auto tickets = make_tickets();
     while (true) {
       await_request();
-      Job job = tickets.next(count == 0);
-      if (job.rank < 0) return close();
+      int ticket = counter.draw(count == 0);
+      Job job = tickets.find(ticket);
+      if (job.rank < 0) {
+        counter.retire(ticket, job.tiles);
+        return close();
+      }
       int head = job.head * heads;
       // Under a causal mask, late queries and early keys are the dearest.
       int index = BY_KEYS ? job.tiles - 1 - job.rank : job.rank;
       if (LISTED) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
       Tile& tile = board.tiles[count];
-      if (elected()) plan(tile, job.sequence, head, index * ROWS, job.part);
+      admit(job, tile);
+      plan(tile, job.sequence, head, index * ROWS, job.part);
       __syncwarp();
       if constexpr (LISTED) post_with_list(tile);
       else board.tiles.post(count);
       ++count;
     }
   }
+
+  DEVICE void run() { run({call.schedule}, [](const Job&, Tile&) {}); }
 
   DEVICE void await_request() const { board.tile_wanted.wait(count - 1); }
 
@@ -66,10 +74,11 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
 
   DEVICE auto make_tickets() const {
     int head_groups = u32(call.batch.heads) / heads;
-    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.schedule, call.splits, head_groups);
+    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.splits, head_groups);
     else return Tickets<ROWS, BY_KEYS>(call.batch, call.schedule, head_groups);
   }
 
+  // If all lanes run it, and write the same values, ptxas needs fewer registers.
   DEVICE void plan(Tile& tile, int index, int head, int row, Part part) const {
     Sequence sequence(call.batch, index);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
@@ -115,15 +124,13 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
       auto factor = [&](const PerHead<const float>& factors) {
         return factors.data ? *factors.of(real_index, kv_head) : 1;
       };
-      tile.descale_scores = factor(call.descale_q) * factor(call.descale_k);
-      tile.descale_values = factor(call.descale_v);
-    }
-    if (FP8_MMA) {
-      // Here an instruction for each score is too dear, so the softmax takes the factor if it can.
-      float gain = call.scoring.gain * tile.descale_scores;
+      float of_scores = factor(call.descale_q) * factor(call.descale_k);
+      // With FP8_MMA an instruction for each score is too dear, so the softmax takes the factor if it can.
+      float gain = call.scoring.gain * of_scores;
       bool is_ordinary = 1e-20f < gain && gain < 1e20f;
       tile.unit = is_ordinary ? gain : 1;
-      tile.descale_scores = is_ordinary ? 1 : gain;
+      tile.descale_scores = !FP8_MMA ? of_scores : is_ordinary ? 1 : gain;
+      tile.descale_values = factor(call.descale_v);
     }
     if (SPLIT) tile.slot = part.slot;
     if (empty) make_empty(tile);

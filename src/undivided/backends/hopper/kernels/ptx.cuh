@@ -27,6 +27,10 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 // Tells ptxas that all lanes agree on x, so that it and the descriptors made from it stay in uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// x itself, which ptxas must now keep in a register. What follows from threadIdx it would rather work out again,
+// but reading that queues behind the products, for over 100 cycles.
+DEVICE u32 held(u32 x) { return __shfl_sync(ALL_LANES, x, lane_index()); }
+
 // x of the lane that has this lane's place in another quad, of the eight quads of four neighbouring lanes.
 DEVICE u32 from_quad(u32 x, int quad) {
   constexpr int KEEP_LOW_TWO_BITS = 3 << 8 | 31;
@@ -130,6 +134,15 @@ DEVICE void store_if(bool really, void* target, float x, float y) {
                ::"r"(u32(really)), "l"(target), "f"(x), "f"(y) : "memory");
 }
 
+// Nobody will read these 128 bytes again, so L2 need not write them back.
+DEVICE void discard_line_if(bool really, const void* line) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p discard.global.L2 [%1], 128; }"
+               ::"r"(u32(really)), "l"(line) : "memory");
+}
+
+// Orders this thread's ordinary accesses to global memory before those of TMA.
+DEVICE void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // ---- Shared memory
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -137,10 +150,21 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Orders this thread's ordinary accesses to shared memory before those of TMA and the tensor cores. Reads need it
 // too: while products saturate shared memory, a load can be overtaken by the TMA that refills its buffer.
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Likewise for a whole warp.
+DEVICE void publish_shared() {
+  fence_shared_for_async();
+  __syncwarp();
+}
 
 DEVICE void store_vector(u32 address, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+DEVICE uint4 load_vector(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
 }
 DEVICE uint4 load_vector_or_zeros(bool really, u32 address) {
   uint4 v = {};
@@ -164,6 +188,19 @@ DEVICE float2 load_pair(u32 address) {
   return pair;
 }
 
+// Copies 16 bytes from global memory, or zeros unless `really`.
+DEVICE void start_copy(u32 target, const void* source, bool really) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(16 * really) : "memory");
+}
+// Ends a group of this thread's copies, and waits until at most PENDING groups are in flight.
+template <int PENDING> DEVICE void await_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+// Brings a sector into L1 without a wait or a register, by a copy to a word that nobody reads.
+DEVICE void warm_sector(const void* source, u32 sink) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sink), "l"(source) : "memory");
+}
+
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(u32 address, const u32* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -178,7 +215,7 @@ template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&r)[4], u32 address) {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 
-// ---- Barriers in shared memory
+// ---- Waiting
 
 // With WATCHDOG, a wait that lasts seconds ends the kernel with an error.
 struct Watchdog {
@@ -189,6 +226,30 @@ struct Watchdog {
   }
 };
 
+// Counters in global memory, each used by a whole warp.
+DEVICE int draw_ticket(int* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0); }
+
+// Whoever sees the new count also sees all that this warp has written.
+DEVICE void count_one(int* counter) {
+  __syncwarp();
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.release.gpu.global.add.s32 [%0], 1; }"
+               ::"l"(counter) : "memory");
+}
+
+// After a nap, ptxas no longer trusts the warp to be converged, and keeps nothing in uniform registers.
+template <int NAP_NANOSECONDS = 0> DEVICE void await_count(const int* counter, int wanted) {
+  Watchdog watchdog;
+  int count;
+  ROLLED for (;; watchdog.check()) {
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    if (__all_sync(ALL_LANES, count >= wanted)) break;
+    if (NAP_NANOSECONDS) __nanosleep(NAP_NANOSECONDS);
+  }
+  // Only once, since it empties L1.
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+}
+
+// In shared memory.
 struct Barrier {
   u64 state;
 
@@ -263,6 +324,8 @@ DEVICE void add_to_global(float* target, u32 source, int bytes) {
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns when this thread's committed stores have read their shared memory.
 DEVICE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// And when they have landed.
+DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // ---- Tensor cores
 

@@ -27,25 +27,26 @@ struct Part {
 struct Job {
   int sequence, head, rank, tiles;
   Part part = {};
+
+  static DEVICE Job beyond(int all_tiles) { return {0, 0, -1, all_tiles}; }
 };
 
-// A CTA's first ticket is its index, which spares a trip to memory. All lanes of one warp call these together.
+// A CTA's first ticket is its index, which spares a trip to memory, unless others may wait for its jobs: it might not
+// be resident before they end. All lanes of one warp call these together.
 struct Counter {
   const Schedule& schedule;
+  const bool is_awaited = false;
 
   DEVICE int* address() const { return schedule.counter ? schedule.counter : stream_counters + schedule.stream_slot; }
 
   DEVICE int draw(bool is_first) const {
-    if (is_first) return blockIdx.x;
-    int drawn = 0;
-    if (lane_index() == 0) drawn = atomicAdd(address(), 1);
-    return uniform(drawn) + gridDim.x;
+    if (is_awaited) return draw_ticket(address());
+    return is_first ? blockIdx.x : draw_ticket(address()) + gridDim.x;
   }
 
   // Each CTA draws exactly one ticket beyond the last job, and the last to do so resets the counter.
-  DEVICE Job retire(int ticket, int jobs) const {
+  DEVICE void retire(int ticket, int jobs) const {
     if (ticket == jobs + gridDim.x - 1 && elected()) *address() = 0;
-    return {0, 0, -1, 0};
   }
 };
 
@@ -94,14 +95,13 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   DEVICE Tickets(const Batch& batch, const Schedule& schedule, int heads)
       : batch(batch), schedule(schedule), heads(heads) {}
 
-  DEVICE Job next(bool is_first) {
-    int ticket = Counter{schedule}.draw(is_first);
-    return PACKED ? find_packed(ticket) : find_dense(ticket);
-  }
+  // Tickets must not decrease.
+  DEVICE Job find(int ticket) { return PACKED ? find_packed(ticket) : find_dense(ticket); }
 
  private:
   // Few packed sequences are taken in three passes, the long ones first. Many need no sorting to finish together.
   static constexpr int MOST_SORTED = 256;
+  static constexpr int LEADING_SHARE = 64;
   static constexpr int LONG = 4096, MEDIUM = 1024;
 
   const Batch& batch;
@@ -125,12 +125,18 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   DEVICE Job find_dense(int ticket) {
     int tiles = ceil_div(BY_KEYS ? batch.seq_k : batch.seq_q, ROWS);
     int jobs = batch.sequences * heads * tiles;
-    if (ticket >= jobs) return Counter{schedule}.retire(ticket, jobs);
-    Job job = place(jobs - 1 - ticket, batch.sequences * heads, tiles, BY_KEYS ? batch.seq_q : batch.seq_k);
+    if (ticket >= jobs) return Job::beyond(jobs);
+    u32 all_heads = batch.sequences * heads;
+    // A few queries that see everything may cost as much as a CTA's whole share, so a mask's dearest tiles lead.
+    int leading = LISTED && !BY_KEYS ? tiles / LEADING_SHARE : 0;
+    Job job = {0, int(ticket % all_heads), int(tiles - 1 - ticket / all_heads), tiles};
+    if (ticket >= leading * all_heads)
+      job = place(jobs - 1 - ticket, all_heads, tiles - leading, BY_KEYS ? batch.seq_q : batch.seq_k);
     u32 pair = job.head;
-    if (BIAS_BITS && schedule.batch_first)
-      return {int(pair % batch.sequences), int(pair / batch.sequences), job.rank, tiles};
-    return {int(pair / heads), int(pair % heads), job.rank, tiles};
+    bool batch_first = BIAS_BITS && schedule.batch_first;
+    job.sequence = batch_first ? pair % batch.sequences : pair / heads;
+    job.head = batch_first ? pair / batch.sequences : pair % heads;
+    return job;
   }
 
   DEVICE int rows_of(int index, bool keys) const {
@@ -143,9 +149,10 @@ template <int ROWS, bool BY_KEYS> class Tickets {
     int jobs = search.advance_to(ticket, batch, sorted ? 3 : 1, [&](int index) {
       int streamed = rows_of(index, !BY_KEYS);
       bool is_due = !sorted || search.pass == (streamed < LONG) + (streamed < MEDIUM);
-      return is_due * heads * ceil_div(rows_of(index, BY_KEYS), ROWS);
+      // Queries without keys need a tile too, for its chores.
+      return is_due * heads * max(ceil_div(rows_of(index, BY_KEYS), ROWS), BY_KEYS && streamed > 0);
     });
-    if (!jobs) return Counter{schedule}.retire(ticket, search.passed);
+    if (!jobs) return Job::beyond(search.passed);
     Job job = place(search.passed + jobs - 1 - ticket, heads, u32(jobs) / heads, rows_of(search.sequence, !BY_KEYS));
     job.sequence = search.sequence;
     return job;

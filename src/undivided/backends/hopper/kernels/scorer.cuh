@@ -52,8 +52,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
       shared.bias_pipe[group].await_full(bias_ring);
       shared.bias[group * BIAS_STAGES + bias_ring.slot].for_each(
           [&](int i, float bias) { scores[i] = fmaf(scores[i], gain, bias); });
-      fence_shared_for_async();
-      __syncwarp();
+      publish_shared();
       shared.bias_pipe[group].release(bias_ring);
       bias_ring.advance();
     } else if (prescales) {

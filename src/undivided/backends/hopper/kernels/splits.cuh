@@ -20,20 +20,19 @@ struct Splits {
 // heads come before its chunks, since their keys lie side by side in memory.
 template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
  public:
-  DEVICE SplitTickets(const Batch& batch, const Schedule& schedule, const Splits& splits, int heads)
-      : batch(batch), counter{schedule}, splits(splits), heads(heads), chunk_blocks(splits.least_blocks) {
+  DEVICE SplitTickets(const Batch& batch, const Splits& splits, int heads)
+      : batch(batch), splits(splits), heads(heads), chunk_blocks(splits.least_blocks) {
     if (!splits.most_chunks) chunk_blocks = max(chunk_blocks, balanced_chunk());
   }
 
-  DEVICE Job next(bool is_first) {
-    int ticket = counter.draw(is_first);
+  DEVICE Job find(int ticket) {
     int jobs = search.advance_to(ticket, batch, 2, [&](int index) {
       Extent extent(batch, index);
       int chunks = chunks_of(extent);
       // A split sequence's other tiles hold only padding.
       return heads * (search.pass == 0 ? (chunks > 1) * chunks : extent.tiles - (chunks > 1));
     });
-    if (!jobs) return counter.retire(ticket, search.passed);
+    if (!jobs) return Job::beyond(search.passed);
 
     int index = search.sequence;
     u32 within = ticket - search.passed;
@@ -69,7 +68,6 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
   };
 
   const Batch& batch;
-  const Counter counter;
   const Splits& splits;
   const int heads;
   int chunk_blocks;

@@ -23,19 +23,10 @@ struct RowStatistics {
   DEVICE bool any_base() const { return has_base; }
 };
 
-// In shared memory. Where the queries are a product's columns, threads read them from here.
+// In shared memory.
 template <int QUERIES> struct alignas(8) Statistics {
   float2 bases[QUERIES / 2], shifts[QUERIES / 2], deltas[QUERIES / 2];
   int has_base;
-
-  static DEVICE float of_column(const float2* values, int i) {
-    float2 pair = values[i / 4 * 4 + lane_index() % 4];
-    return i % 2 ? pair.y : pair.x;
-  }
-  DEVICE float base(int i) const { return of_column(bases, i); }
-  DEVICE float shift(int i) const { return of_column(shifts, i); }
-  DEVICE float delta(int i) const { return of_column(deltas, i); }
-  DEVICE bool any_base() const { return uniform(has_base); }
 
   static DEVICE float& of_query(float2* values, int query) { return reinterpret_cast<float*>(values)[query]; }
 
@@ -46,7 +37,7 @@ template <int QUERIES> struct alignas(8) Statistics {
       rows.shifts[half] = of_query(shifts, fragment_row(half));
       rows.deltas[half] = of_query(deltas, fragment_row(half));
     }
-    rows.has_base = any_base();
+    rows.has_base = uniform(has_base);
     return rows;
   }
 
@@ -76,6 +67,30 @@ template <int QUERIES> struct alignas(8) Statistics {
     __syncwarp();
     full.arrive();
   }
+};
+
+// Where the queries are a product's columns, a thread reads them from shared memory. The first shifts, HELD pairs of
+// them, are read before the products start: a load that they have to share the memory with takes 100 cycles.
+template <int QUERIES, int HELD> class ColumnStatistics {
+ public:
+  DEVICE ColumnStatistics(const Statistics<QUERIES>& all, u32 lane)
+      : all(all), place(lane % 4), has_base(uniform(all.has_base)) {
+    UNROLL for (int i = 0; i != HELD; ++i) first_shifts[i] = load_pair(shared_address(all.shifts + 4 * i + place));
+  }
+
+  DEVICE float base(int i) const { return of_column(all.bases, i); }
+  DEVICE float shift(int i) const { return i / 4 < HELD ? of_pair(first_shifts[i / 4], i) : of_column(all.shifts, i); }
+  DEVICE float delta(int i) const { return of_column(all.deltas, i); }
+  DEVICE bool any_base() const { return has_base; }
+
+ private:
+  const Statistics<QUERIES>& all;
+  const u32 place;  // in its quad
+  const bool has_base;
+  float2 first_shifts[HELD + !HELD];
+
+  static DEVICE float of_pair(float2 pair, int i) { return i % 2 ? pair.y : pair.x; }
+  DEVICE float of_column(const float2* values, int i) const { return of_pair(values[i / 4 * 4 + place], i); }
 };
 
 template <int N, class Known> DEVICE void subtract_bases(float (&scores)[N], const Known& known) {

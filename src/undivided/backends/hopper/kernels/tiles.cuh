@@ -22,8 +22,11 @@ struct Tile {
   u32 sequence_hash;
   float descale_scores, descale_values;
   float unit;           // with FP8_MMA, in place of the call's
-  int slot;             // for the result of a chunk of the keys, or -1
-  int ends_patch;       // of the bias's gradient
+  union {               // by the kind of kernel
+    int slot;           // for the result of a chunk of the keys, or -1
+    int progress_unit;  // see chores.cuh
+    int ends_patch;     // of the bias's gradient
+  };
 };
 
 // `index` counts from the tile's first column. The mask hides some of a partial block, whatever the band does.
@@ -54,6 +57,7 @@ struct Board {
   Posts<Block, 16> blocks;
   Barrier tile_wanted;
   Barrier block_taken[BLOCKS_AHEAD];
+  int sink;  // see warm_sector
 
   DEVICE void init() {
     tiles.init();
@@ -76,15 +80,15 @@ struct ListReader {
     return {uniform(block.index), uniform(block.partial)};
   }
 
-  // Calls visit(block index, head) for each block of a tile, and each of `heads` heads.
+  // Calls visit(block, head) for each block of a tile, and each of `heads` heads.
   template <class Visit> DEVICE void walk(Board& board, const Tile& tile, int heads, bool leads, Visit visit) {
     constexpr int NOTICE = 2;  // blocks of work that hide the planning of the next tile and the load of its rows
     int blocks = uniform(tile.blocks);
     ROLLED for (int left = blocks - 1; left >= 0; --left, ++taken) {
-      int index = peek(board, tile, left).index;
+      Block block = peek(board, tile, left);
       if (leads && LISTED) board.block_taken[taken % Board::BLOCKS_AHEAD].arrive();
-      if (leads) board.tile_wanted.arrive(left == min(blocks - 1, NOTICE));
-      ROLLED for (int head = 0; head < heads; ++head) visit(index, head);
+      if (leads) board.tile_wanted.arrive((left == NOTICE) | ((left < NOTICE) & (left == blocks - 1)));
+      ROLLED for (int head = 0; head < heads; ++head) visit(block, head);
     }
   }
 };
@@ -93,6 +97,17 @@ struct ListReader {
 struct Streamed {
   Place at;
   int first, end;
+  const Tile& tile;
+  Block block;
+
+  template <int ROWS, int WIDTH, bool BY_KEYS> DEVICE void warm_mask(const Call& call, Board& board) const {
+    if (!LISTED || !block.partial) return;
+    int column = tile.column + block.index * WIDTH;
+    Place queries = {BY_KEYS ? column : tile.row, BY_KEYS ? at.head : tile.rows.head, tile.mask_batch};
+    int key = min(BY_KEYS ? tile.row : column, call.batch.seq_k - 1);
+    call.mask.warm<BY_KEYS ? WIDTH : ROWS, BY_KEYS ? ROWS : WIDTH>(queries, key, call.batch.seq_q, call.batch.seq_k,
+                                                                   shared_address(&board.sink));
+  }
 };
 
 // A producer's loop: calls visit(streamed rows, ring) for every block and head of every tile.
@@ -104,10 +119,10 @@ DEVICE void stream_blocks(Board& board, int heads, bool leads, Visit visit) {
   for (u32 count = 0;; ++count) {
     const Tile& tile = board.tiles.await(count);
     if (!uniform(tile.blocks)) return;
-    list.walk(board, tile, heads, leads, [&](int index, int head) {
-      int column = index * WIDTH;
+    list.walk(board, tile, heads, leads, [&](Block block, int head) {
+      int column = block.index * WIDTH;
       Place at = {tile.columns.row + column, tile.columns.head + head, tile.columns.batch};
-      visit(Streamed{at, tile.band.first_column - column, tile.band.end_column - column}, ring);
+      visit(Streamed{at, tile.band.first_column - column, tile.band.end_column - column, tile, block}, ring);
       ring.advance();
     });
   }
