@@ -204,6 +204,21 @@ def test_mask_objects_and_dropout_count_logical_slots_after_the_append(backend):
     torch.testing.assert_close(out, ud.attention(q[:, :4], k, v, kv_lengths=lengths, **options))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("page_size", [16, 64, 512])
+def test_dropout_follows_the_block_table_however_few_the_keys(page_size, backend):
+    q, k, v = torch.randn(3, 2, 4 * page_size, 2, 64, device="cuda", dtype=BF16)
+    table = torch.arange(8, device="cuda").flip(0).view(2, 4)
+    pools = [x.view(8, page_size, 2, 64).flip(0) for x in (k, v)]
+    lengths = integers([4 * page_size, 20], "cuda")
+    torch.manual_seed(0)
+    out = ud.attention_with_cache(q[:, :4], *pools, lengths, block_table=table, dropout=0.3, backend=backend)
+    torch.manual_seed(0)
+    expected = ud.attention(q[:, :4], k, v, kv_lengths=lengths, dropout=0.3, backend="math")
+    torch.testing.assert_close(out, expected, atol=2e-2, rtol=2e-2)
+
+
 @pytest.mark.parametrize(("pages", "most_pages"), [(0, 0), (0, 2), (3, 0)])
 def test_cache_without_slots(pages, most_pages):
     q, cache = torch.randn(2, 1, 2, 8).to(FP8), torch.zeros(pages, 4, 2, 8).to(FP8)

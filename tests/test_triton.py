@@ -55,6 +55,13 @@ def test_limits(monkeypatch):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Triton for Windows brings a compiler")
+def test_a_mask_whose_plan_would_take_gigabytes_is_refused():
+    for seq, is_refused in ((2**19, False), (2**19 + 1, True)):
+        q = empty(1, seq, 1, 64)
+        problem = Problem(q, q, q, Options(1.0), mask_intervals=empty(1, 1, seq, 1, 2, dtype=torch.int32))
+        assert any("2^38 pairs" in reason for reason in backend.refusals(problem)) == is_refused
+
+
 def test_a_machine_without_a_c_compiler(monkeypatch):
     monkeypatch.setattr(backend, "version", lambda: (3, 5))
     monkeypatch.delenv("CC", raising=False)

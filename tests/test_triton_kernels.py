@@ -138,3 +138,24 @@ FAULTS = {
 @pytest.mark.parametrize("check", FAULTS.values(), ids=list(FAULTS))
 def test_fault(check):
     check()
+
+
+def test_deterministic_masked_output_ignores_the_padding():
+    q, k, v = torch.randn(3, 1, 192, 1, 16, device=TRITON.device)
+    ids = (torch.arange(192, device=TRITON.device)[None] >= 100).int()
+    lengths = dict.fromkeys(("q_lengths", "kv_lengths"), integers([100], TRITON.device))
+    options = {"deterministic": True, "backend": "triton"}
+    padded = ud.attention(q, k, v, mask=ud.masks.documents(ids), **lengths, **options)
+    alone = ud.attention(q[:, :100], k[:, :100], v[:, :100], mask=ud.masks.documents(ids[:, :100]), **options)
+    assert torch.equal(padded[:, :100], alone)
+
+
+def test_nan_gradient_of_a_blind_query_s_lse_reaches_nothing():
+    leaves = torch.randn(3, 1, 4, 1, 16, device=TRITON.device, requires_grad=True)
+    mask = torch.arange(4, device=TRITON.device)[:, None] != 1
+    d_lse = torch.ones(1, 1, 4, device=TRITON.device).masked_fill(~mask.T, torch.nan)
+    found, expected = (
+        torch.autograd.grad(ud.attention(*leaves, mask=mask, return_lse=True, backend=name)[1], leaves, d_lse)
+        for name in ("triton", "math")
+    )
+    torch.testing.assert_close(found, expected)

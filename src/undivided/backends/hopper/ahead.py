@@ -24,7 +24,12 @@ _MASK_KERNELS = [
     config for flag in (False, True) for config in (configs.MaskPack(aligned=flag), configs.MaskPlan(sort=flag))
 ]
 
-_HEAD_SIZES = [(dim, dim) for dim in (8, 64, 96, 128, 160, 192, 256)] + [(192, 128), (64, 256), (256, 64)]
+_HEAD_SIZES = [(dim, dim) for dim in (8, 64, 80, 96, 128, 160, 192, 256)] + [
+    (192, 128),
+    (96, 192),
+    (64, 256),
+    (256, 64),
+]
 _SCORE_OPTIONS = {"softcap": 30.0, "alibi": True, "sinks": True, "dropout": 0.1}
 TRAINING: list[dict[str, Any]] = [
     {"dtype": torch.float16, "right": 0},

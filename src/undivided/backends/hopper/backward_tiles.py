@@ -44,14 +44,15 @@ def _fused_buffering(kind: Kind, options: Options) -> list[tuple[int, int, int]]
 
 def _fitting(kind: Kind, options: Options, widths: list[int], **flags: Any) -> Iterator[Backward]:
     fields = constants(kind._replace(sinks=False), options)  # sinks are in the saved statistics
-    # Of a consumer's 240 registers at most, each option needs some for itself.
+    # Of a consumer's registers, each option needs some for itself.
     many = sum(bool(fields[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
     spills = (fields["prescale"] and not kind.bias_bits) or (
         flags.get("dbias_bits") and (options.dropout or kind.bias_bits == 32)
     )
-    registers = 184 if many or spills else 208
     buffering = _fused_buffering(kind, options) if flags.get("fused") else [(3, 1, 0), (2, 1, 0)]
     for width in widths:
+        # Packing a block for its second product takes some too.
+        registers = 184 if many or spills else 208 if width <= 48 else 192
         for stages, x_buffers, depth in buffering:
             config = Backward(**fields, **flags, block=width, stages=stages, x_buffers=x_buffers, chore_depth=depth)
             if config.shared_bytes <= SHARED_LIMIT and config.registers <= registers:

@@ -7,6 +7,7 @@ from typing import ClassVar
 GROUP_ROWS = 64  # rows of one warpgroup's product
 WARPGROUP = 128
 SHARED_LIMIT = 227 * 1024
+_CHORE_WARPS = 4
 _SHARED_FOR_BARRIERS = 1504  # and for the board
 
 
@@ -188,7 +189,7 @@ class Backward(Attention):
     fused: bool = False
     block: int
     x_buffers: int = 1
-    chore_depth: int = 0  # KiB of loads that each of four more warps has in flight
+    chore_depth: int = 0  # KiB of loads that each warp for chores has in flight
 
     @property
     def want_dbias(self) -> bool:
@@ -206,7 +207,11 @@ class Backward(Attention):
         if self.want_dx or self.want_dbias:
             total += _matrix_bytes(rows, self.dim_v)
         if self.fused:
-            total += 2 * _matrix_bytes(rows, block) + _matrix_bytes(rows, 64, bits=32) + 4096 * self.chore_depth
+            total += (
+                2 * _matrix_bytes(rows, block)
+                + _matrix_bytes(rows, 64, bits=32)
+                + _CHORE_WARPS * 1024 * self.chore_depth
+            )
         if self.bias_bits:
             shape = (block, rows) if self.by_keys else (rows, block)
             total += self.bias_stages * _matrix_bytes(*shape, self.bias_bits) + 1024 * (not self.chore_depth)
@@ -226,7 +231,8 @@ class Backward(Attention):
 
     @property
     def derived(self) -> dict[str, int]:
-        # 24 are too few for the statistics of a wide block, and for the bias gradient's planner.
+        # 24 are too few for the statistics of a wide block, and for the bias gradient's planner. Beside the warps
+        # for chores there are no more to be had.
         thrifty = self.want_dx and self.registers >= 192 and self.block <= 96
         return {
             "want_dbias": self.want_dbias,

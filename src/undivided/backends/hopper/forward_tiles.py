@@ -10,6 +10,7 @@ from undivided.problem import Options
 
 LEAST_CHUNK_KEYS = 256
 _FEW_QUERIES = 64
+_TWO_GROUPS, _THREE_GROUPS = 2 * GROUP_ROWS, 3 * GROUP_ROWS  # heights of tiles
 _MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
 _FEW_KEYS = 256
 _PROMPT_KEYS = 80  # one block, for the 77 tokens that diffusion models attend to
@@ -53,13 +54,13 @@ def choose(kind: Kind, options: Options, sizes: Sizes) -> Forward:
         # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
         is_narrow = max(kind.dim, kind.dim_v) <= 64
         width = _PROMPT_KEYS if sizes.seq_k <= _PROMPT_KEYS else 128 if is_narrow else 64
-        fields["block_q"] = 192 if is_narrow and _third_group_pays(kind, options, sizes) else 128
+        fields["block_q"] = _THREE_GROUPS if is_narrow and _third_group_pays(kind, options, sizes) else _TWO_GROUPS
         return _first_that_fits(fields, [width], [(3, 3, 1)])
     elif not shape and _third_group_pays(kind, options, sizes):
-        fields["block_q"], widths = 192, block_widths(kind, _third_group(kind).width)
+        fields["block_q"], widths = _THREE_GROUPS, block_widths(kind, _third_group(kind).width)
     if kind.dim_v > _WIDEST_HEAD:
         fields |= {"dim_v": round_up(kind.dim_v, 128), "v_in_k": kind.v_in_k}
-    return _first_that_fits(fields, widths, _buffering(kind, fields.get("block_q", 128)), sizes.page)
+    return _first_that_fits(fields, widths, _buffering(kind, fields.get("block_q", _TWO_GROUPS)), sizes.page)
 
 
 @functools.cache
@@ -72,7 +73,7 @@ def _buffering(kind: Kind, block_q: int) -> list[tuple[int, int, int]]:
     """Stages, Q buffers and bias stages, the best first. Steps with little to compute need a third stage."""
     if kind.v_in_k:
         return [(4, 1, 1), (3, 1, 1)]  # a block is held until the next one's scores are done
-    is_narrow = max(kind.dim, kind.dim_v) <= 64 or block_q == 192
+    is_narrow = max(kind.dim, kind.dim_v) <= 64 or block_q == _THREE_GROUPS
     deep, *others = [(3, 1, 2), (2, 1, 2), (2, 1, 1)] if kind.bias_bits else [(3, 2, 1), (2, 2, 1), (2, 1, 1)]
     wants_depth = is_narrow or (block_q == GROUP_ROWS and not kind.bias_bits)
     return [deep, *others] if wants_depth and not kind.fp8_cache else others  # FP8 has stages of its own too
@@ -97,7 +98,7 @@ def _first_that_fits(
 
 
 def _has_few_keys(kind: Kind, options: Options, sizes: Sizes) -> bool:
-    is_plain = not (kind.packed or kind.masked or kind.bias_bits or options.deterministic)
+    is_plain = not (kind.packed or kind.masked or kind.bias_bits or options.deterministic or sizes.page)
     return is_plain and sizes.seq_k <= _FEW_KEYS and max(kind.dim, kind.dim_v) <= 128
 
 
@@ -112,9 +113,9 @@ def _third_group_pays(kind: Kind, options: Options, sizes: Sizes) -> bool:
         return False  # the tile's shape affects rounding, so it must not depend on the batch
     third = _third_group(kind)
     if options.right is None:
-        return _waves(sizes, 192) * 192 < third.gain * _waves(sizes, 128) * 128
+        return 3 * _waves(sizes, _THREE_GROUPS) < third.gain * 2 * _waves(sizes, _TWO_GROUPS)
     reach = sizes.seq_k if options.left is None else min(sizes.seq_k, 2 * (options.left + options.right))
-    return min(sizes.seq_q, reach) > third.least_causal_length and _waves(sizes, 192) > 2
+    return min(sizes.seq_q, reach) > third.least_causal_length and _waves(sizes, _THREE_GROUPS) > 2
 
 
 def _third_group(kind: Kind) -> _ThirdGroup:
@@ -142,7 +143,7 @@ def _for_few_queries(kind: Kind, options: Options, sizes: Sizes) -> dict[str, An
         # Packed keys give no bound on a sequence's length, and so none on the memory for its chunks.
         return {"pack": pack, "split": sizes.page > 0 or not kind.packed}
     split = sizes.seq_k > 2 * LEAST_CHUNK_KEYS and sizes.sequences <= _MOST_SPLIT_SEQUENCES
-    return {"pack": pack, "split": split, "block_q": GROUP_ROWS if sizes.seq_q <= GROUP_ROWS // pack else 128}
+    return {"pack": pack, "split": split, "block_q": GROUP_ROWS if sizes.seq_q <= GROUP_ROWS // pack else _TWO_GROUPS}
 
 
 def _takes_fp8_tensor_cores(kind: Kind, options: Options) -> bool:

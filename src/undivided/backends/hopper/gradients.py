@@ -15,6 +15,7 @@ from undivided.problem import Gradients, Problem, Result
 
 _WAVES = 3  # of tiles over the SMs, for the load to even out
 _WAVES_FOR_CHORES = 5  # the first wave waits for its chores, and the last wave's are done after it
+_MOST_QUERIES_PER_KEY = 2  # for chores, which are shared out by tiles of keys
 _NO_BIAS_GRADIENT = bytes(88)
 _QUERY_ROWS = struct.Struct("3P2If4x")
 _PROGRESS = struct.Struct("P2i24x")  # padded to the alignment of the `Call` that follows
@@ -68,7 +69,8 @@ class _Backward:
     def new_progress(self) -> Tensor | None:
         """`Progress` in chores.cuh, or None if there is too little work on the tensor cores to hide the chores."""
         call, seq_q, seq_k = self.call, self.q.shape[1], self.k.shape[1]
-        if call.tiles(self.dk, Backward.tile_rows) < _WAVES_FOR_CHORES * call.sms or seq_q > 2 * seq_k:
+        has_few_tiles = call.tiles(self.dk, Backward.tile_rows) < _WAVES_FOR_CHORES * call.sms
+        if has_few_tiles or seq_q > _MOST_QUERIES_PER_KEY * seq_k:
             return None
         units = (call.sequences + 2 * call.kind.packed) * self.dk.shape[2]
         return self.delta.new_zeros((1 + units, 2), dtype=torch.int32)
@@ -85,7 +87,7 @@ class _Backward:
         heads_per_tile = self.q.shape[2] // dx.shape[2]
         row_bytes = heads_per_tile * (2 * (config.dim + config.dim_v) + 4 * config.dim * config.fused)
         # Tiles that skip blocks pass sooner, so a third warp must prepare them.
-        hides_keys = self.call.kind.masked or self.problem.options.right is not None
+        preparers = 3 if self.call.kind.masked or self.problem.options.right is not None else 2
         persistent(
             config,
             self.q.get_device(),
@@ -97,7 +99,7 @@ class _Backward:
             bias_gradient,
             struct.pack("2P", address(self.stats), address(self.delta)),
             self.query_rows,
-            _PROGRESS.pack(address(self.progress), heads_per_tile, 2 + hides_keys),
+            _PROGRESS.pack(address(self.progress), heads_per_tile, preparers),
             self.call.packed(config.by_keys, config.block, row_bytes),
         ).run()
 

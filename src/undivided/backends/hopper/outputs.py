@@ -59,6 +59,7 @@ def _launches(call: Call, config: Forward, splits: Splits | None, result: Result
     out, lse, stats, _ = result
     packed_call = call.packed(False, config.block_k, 2 * (config.dim + config.dim_v), splits and splits.packed())
     q, v, carries = operands = fp8.operands(call, config, packed_call)
+    assert bool(config.piece) == (call.problem.block_table is not None)
     k_rows = config.piece or config.block_k
     maps = (
         tensor_map(q, GROUP_ROWS // config.pack, config.pack),

@@ -24,6 +24,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _WIDE_FLOAT32_BYTES = 132 * 1024  # 16 rows of each of q, k, v and d_out, and a little more
 _MOST_ROWS = 2**29  # sums of a few row numbers must fit 32 bits
 _MOST_TILES = 2**30
+_MOST_PLANNED_PAIRS = 2**38  # a mask's plan takes 12 bytes a block, which then comes to gigabytes
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -43,6 +44,11 @@ def refusals(problem: Problem) -> Iterator[str]:
     packed = 0 if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0]
     if longest > _MOST_ROWS or heads * (batch * (longest // 16 + 1) + packed) > _MOST_TILES:
         yield "takes at most 2^29 rows and 2^30 tiles of 16 rows"
+    entries = [x.shape[:2].numel() for x in (problem.mask_intervals, problem.mask_bits) if x is not None]
+    if problem.mask is not None and 1 in problem.mask.shape[-2:]:  # any other is larger than its plan
+        entries.append(problem.mask.shape[:-2].numel())
+    if max(entries, default=0) * seq_q * problem.seq_k() > _MOST_PLANNED_PAIRS:
+        yield "plans masks of at most 2^38 pairs, since a plan is quadratic in the length: pack the sequences instead"
 
 
 def forward(problem: Problem) -> Result:

@@ -59,3 +59,4 @@ class Config:
     dv: bool = False
     bias_pairs: bool = False  # the gradient of a bias with an entry for each query and key
     bias_rows: bool = False  # that of a bias with none for the streamed side
+    all_partial: bool = False  # a plan lists no block as full

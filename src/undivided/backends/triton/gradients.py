@@ -30,7 +30,7 @@ class _Backward:
         q, k, v, out, self.d_out = (calls.rows(x, kind) for x in (*problem[:3], result.out, d_out))
         scoring, mask = calls.scoring_of(problem, kind), mask_plans.mask_of(problem, machine)
         self.call = Call(q, k, v, out, result.stats.contiguous(), calls.batch_of(problem), scoring, mask)
-        self.d_lse = NO_FLOATS if d_lse is None else d_lse.contiguous()
+        self.d_lse = NO_FLOATS if d_lse is None else d_lse.where(self.lse != -torch.inf, 0).contiguous()
         self.summary = torch.empty_like(self.call.stats)
         self.huge = self.lse.new_zeros((self.call.batch.sequences, self.call.batch.heads), dtype=torch.int32)
 

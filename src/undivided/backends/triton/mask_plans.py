@@ -30,12 +30,12 @@ def mask_of(problem: Problem, machine: Machine) -> Mask:
     return Mask(per_head(intervals, NO_INTS), per_head(words, NO_INTS), 2 * line_stride, 2 * key_stride, or_null(table))
 
 
-def plan_of(problem: Problem, mask: Mask, config: Config, machine: Machine) -> Plan:
+def plan_of(problem: Problem, mask: Mask, config: Config, machine: Machine, all_partial: bool = False) -> Plan:
     kind = config.kind
     if not kind.masked:
         return _NO_PLAN
     shape = Tiles(config.tiles.rows, config.tiles.block, 8, 1)
-    planning = Config(_bare(machine, kind.bits, kind.intervals), shape, config.by_keys)
+    planning = Config(_bare(machine, kind.bits, kind.intervals), shape, config.by_keys, all_partial=all_partial)
     if problem.mask is not None:
         return _plan(problem, mask, planning, machine)
     return kept_plans.kept(problem, planning, lambda: _plan(problem, mask, planning, machine))

@@ -43,7 +43,8 @@ def forward(problem: Problem, machine: Machine) -> Result:
     mask, scoring = mask_plans.mask_of(problem, machine), calls.scoring_of(problem, kind)
     call = Call(q, k, v, Rows(out, *out.stride()[:3]), or_null(stats, NO_FLOATS), batch, scoring, mask)
     grid = calls.grid_of(problem, batch, config, pack, machine, pack)
-    plan = mask_plans.plan_of(problem, mask, config, machine)
+    # Whether a block is full depends on the padding in its tile, and decides the order in which blocks are summed.
+    plan = mask_plans.plan_of(problem, mask, config, machine, all_partial=problem.options.deterministic)
     table = problem.block_table
     pages = _NO_PAGES if table is None else Pages(table, table.shape[1], problem.k.shape[1], problem.k.shape[0])
     descale = Descale(*(per_head(x, NO_FLOATS) for x in (problem.descale_q, problem.descale_k, problem.descale_v)))

@@ -16,21 +16,25 @@
 //        needs the dS of both, and is therefore computed a step late.
 //
 // Shared memory: X_BUFFERS tiles of X and one of X2; STAGES blocks each of Y and Y2; the bias; the queries'
-// statistics; if FUSED, two blocks of dS and a staging buffer for each warp's dQ; the chores' queues. What one role
-// hands to another has a Pipe.
+// statistics; if FUSED, two blocks of dS and a staging buffer for each warp's dQ; the chores' queues. Each buffer that
+// a producer fills has a Pipe. The turns guard dS, and `summed` tells warp 3 that a tile's additions to dQ have landed.
 #include "config.cuh"
 #include "backward_producers.cuh"
 #include "scorer.cuh"
 
 constexpr int FIRST_CONSUMER = (THREADS - GROUPS * WARPGROUP) / WARP;
-constexpr int CONSUMER_REGISTERS = CHORES ? 256 - PRODUCER_REGISTERS : (504 - PRODUCER_REGISTERS) / GROUPS;
+// For one thread of each warpgroup: of the SM's 512, a launch takes as many as divide into eights among them.
+constexpr int ALL_REGISTERS = CHORES ? 512 : 504;
+constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - (1 + CHORES) * PRODUCER_REGISTERS) / GROUPS;
 // Then the softcap's derivative needs no registers of its own. Such scores are too small to have a base.
 constexpr bool SCORE_IS_TANH = SOFTCAP && !PRESCALE && !ALIBI && !DROPOUT;
 // So many of a thread's probabilities are computed while X2 Y2^T runs. With all, the tightest kernels would spill.
-constexpr int EARLY = SCORE_IS_TANH ? 0 : CHORES && BLOCK == 64 && !DROPOUT ? 16 : BLOCK / 2;
+constexpr int EARLY = SCORE_IS_TANH ? 0 : CHORES && BLOCK == 64 && !DROPOUT ? BLOCK / 4 : BLOCK / 2;
+static_assert(!DROPOUT || EARLY == BLOCK / 2);
 constexpr int HELD_SHIFTS = FUSED || BLOCK > 64 ? 0 : BLOCK / 8;  // see ColumnStatistics
 
 class Consumer {
+  // It stands first, because its type is deduced.
   template <class OfBlock> DEVICE auto statistics(const OfBlock& of_block) const {
     if constexpr (BY_KEYS) return ColumnStatistics<BLOCK, HELD_SHIFTS>(of_block, lane);
     else return row_statistics;
@@ -179,9 +183,7 @@ class Consumer {
     turns.pass();
     if constexpr (FUSED) share(ds_pairs);
     finish_products<0>();
-    if (FUSED) publish_shared();
-    if (CHORES) settle_previous_tile();  // its additions have landed by now, and this step has none to make
-    if (FUSED) shared.x_pipe[1 - group].await_full(x_ring());  // dQ reads the other warpgroup's X too
+    if constexpr (FUSED) finish_first_step();
   }
 
   template <int PENDING> DEVICE void finish_products() {
@@ -214,8 +216,9 @@ class Consumer {
     UNROLL for (int i = 0; i < BLOCK / 2; ++i) dbias[i] = 0;
   }
 
-  // ---- FUSED. The warpgroups split a block's dQ by columns if it has two panels, and otherwise by rows. The blocks
-  // of dS need no barriers: between a step's end and the next step's `multiply`, each has passed the turn to the other.
+  // ---- FUSED. The warpgroups split a block's dQ by columns if it has two panels, and otherwise by rows. Each
+  // publishes its dS together with the dQ that it adds, and passes the turn before the other's next `multiply`. Only a
+  // tile's last dQ needs a barrier of its own.
 
   DEVICE u32 first_ds_start() const {
     if constexpr (FUSED) return held(shared.ds[0].own_start(group * GROUP_ROWS));
@@ -242,6 +245,13 @@ class Consumer {
     shared.dq[warp].add(dq, target, at.row, rows, lane);
   }
 
+  // It has no dQ to add, and so the time to wait for the previous tile's.
+  DEVICE void finish_first_step() {
+    publish_shared();
+    if (CHORES) settle_previous_tile();
+    shared.x_pipe[1 - group].await_full(x_ring());  // dQ reads the other warpgroup's X too
+  }
+
   DEVICE void settle_previous_tile() {
     await_stores();
     shared.summed[(count - 1) % 2].arrive(CHORES && count > 0);
@@ -249,8 +259,9 @@ class Consumer {
 
   // The buffer that staged this warp's dQ is free now.
   DEVICE void help_to_finish() {
+    using Queue = LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>;
     __syncwarp();
-    arguments.chores().run<true>(reinterpret_cast<LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>&>(shared.dq[warp]));
+    arguments.chores().run<true>(reinterpret_cast<Queue&>(shared.dq[warp]));
   }
 
   DEVICE void finish_dq(Step last) {
@@ -276,7 +287,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
     if (warp == 1) stream_y(arguments, shared);
     if (warp == 2) stream_y2(arguments, shared);
     if (warp == 3) load_tiles(arguments, shared);
-    if constexpr (CHORES) if (warp >= 4) do_chores(arguments, shared.chore_queues[warp - 4], warp);
+    if (CHORES && warp >= 4) do_chores(arguments, shared, warp - 4);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(arguments, shared, warp - FIRST_CONSUMER).run();

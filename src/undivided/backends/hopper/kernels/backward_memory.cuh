@@ -8,6 +8,7 @@
 constexpr int GROUPS = 2;
 constexpr int TILE_ROWS = GROUPS * GROUP_ROWS;
 constexpr bool CHORES = CHORE_DEPTH > 0;
+constexpr int CHORE_WARPS = CHORES ? WARPGROUP / WARP : 0;
 constexpr bool NEEDS_DS = WANT_DX || WANT_DBIAS;
 // Where results are summed over rows, or over tiles, a row of padding must give zeros.
 constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS;
@@ -43,7 +44,7 @@ struct Shared {
   Array<Matrix<GROUP_ROWS, DIM_V>, NEEDS_DS ? GROUPS : 0> x2;
   Array<SharedDs, FUSED ? 2 : 0> ds;
   Array<SumStage, FUSED ? GROUPS * WARPGROUP / WARP : 0> dq;
-  Array<ChoreQueue, CHORES ? 4 : 0> chore_queues;
+  Array<ChoreQueue, CHORE_WARPS> chore_queues;
   BiasBlocks<GROUPS, BLOCK, BY_KEYS> bias;
   // They travel in the pipe of Y, or of X2.
   Statistics<BY_KEYS ? BLOCK : GROUP_ROWS> statistics[BY_KEYS ? STAGES : GROUPS];

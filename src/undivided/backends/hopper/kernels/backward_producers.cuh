@@ -13,10 +13,11 @@ DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
   });
 }
 
-// All four warps prepare the first tiles. Then some go on with that, and the others finish sums while those are still in L2.
-DEVICE void do_chores(const Arguments& arguments, ChoreQueue& queue, int warp) {
+// All the warps prepare the first tiles. Then some go on with that, and the others finish what has been summed.
+DEVICE void do_chores(const Arguments& arguments, Shared& shared, int warp) {
+  ChoreQueue& queue = shared.chore_queues[warp];
   await_previous_kernel();
-  arguments.chores().run<false>(queue, warp % 4 < arguments.preparers);
+  arguments.chores().run<false>(queue, warp < arguments.preparers);
   arguments.chores().run<true>(queue);
 }
 

@@ -55,8 +55,9 @@ template <int TILE_ROWS> struct Chores {
         if (FINISH) queries.finish(queue, at, min(end - at.row, WARP));
         else queries.prepare(queue, at, min(end - at.row, WARP));
       }
-      if (!FINISH) fence_global_for_async();
-      if (!FINISH) count_one(&progress->units[unit].prepared);
+      if (FINISH) continue;
+      fence_global_for_async();
+      count_one(&progress->units[unit].prepared);
     } while (goes_on);
   }
 

@@ -78,7 +78,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     else return Tickets<ROWS, BY_KEYS>(call.batch, call.schedule, head_groups);
   }
 
-  // If all lanes run it, and write the same values, ptxas needs fewer registers.
+  // By one lane or by all, which then write the same values and need fewer registers.
   DEVICE void plan(Tile& tile, int index, int head, int row, Part part) const {
     Sequence sequence(call.batch, index);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;

@@ -236,14 +236,16 @@ DEVICE void count_one(int* counter) {
                ::"l"(counter) : "memory");
 }
 
-// After a nap, ptxas no longer trusts the warp to be converged, and keeps nothing in uniform registers.
+// A wait with naps may be long by right, so no watchdog ends it. After a nap, ptxas 13.0 no longer trusts the warp to
+// be converged, and keeps nothing in uniform registers.
 template <int NAP_NANOSECONDS = 0> DEVICE void await_count(const int* counter, int wanted) {
   Watchdog watchdog;
   int count;
-  ROLLED for (;; watchdog.check()) {
+  ROLLED while (true) {
     asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
     if (__all_sync(ALL_LANES, count >= wanted)) break;
     if (NAP_NANOSECONDS) __nanosleep(NAP_NANOSECONDS);
+    else watchdog.check();
   }
   // Only once, since it empties L1.
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");

@@ -23,7 +23,8 @@ struct Part {
   int slot = -1;
 };
 
-// Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left.
+// Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left, and `tiles`
+// then counts those of all heads.
 struct Job {
   int sequence, head, rank, tiles;
   Part part = {};

@@ -22,10 +22,10 @@ struct Tile {
   u32 sequence_hash;
   float descale_scores, descale_values;
   float unit;           // with FP8_MMA, in place of the call's
-  union {               // by the kind of kernel
-    int slot;           // for the result of a chunk of the keys, or -1
-    int progress_unit;  // see chores.cuh
-    int ends_patch;     // of the bias's gradient
+  union {
+    int slot;           // with SPLIT: for the result of a chunk of the keys, or -1
+    int progress_unit;  // with CHORES: see chores.cuh
+    int ends_patch;     // with WANT_DBIAS: of the bias's gradient
   };
 };
 
@@ -118,7 +118,7 @@ DEVICE void stream_blocks(Board& board, int heads, bool leads, Visit visit) {
   ListReader list;
   for (u32 count = 0;; ++count) {
     const Tile& tile = board.tiles.await(count);
-    if (!uniform(tile.blocks)) return;
+    if (!uniform(tile.blocks)) return LISTED ? await_copies<0>() : void();  // those of `warm_mask`
     list.walk(board, tile, heads, leads, [&](Block block, int head) {
       int column = block.index * WIDTH;
       Place at = {tile.columns.row + column, tile.columns.head + head, tile.columns.batch};

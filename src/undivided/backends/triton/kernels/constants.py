@@ -6,7 +6,7 @@ import triton.language as tl
 from undivided.backends.triton.configs import Config
 
 _OF_KIND = ("dim", "dim_v", "intervals", "bits", "masked", "paged", "scaled", "softcap", "alibi", "dropout", "fp8")
-_OF_PASS = ("by_keys", "dx", "dv", "bias_pairs", "bias_rows")
+_OF_PASS = ("by_keys", "dx", "dv", "bias_pairs", "bias_rows", "all_partial")
 
 
 class Constants:

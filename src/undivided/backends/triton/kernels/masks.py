@@ -60,7 +60,8 @@ def make_plan(mask: Mask, plan: Plan, costs: tl.tensor, extent: Extent, c: tl.co
                 visible &= _low_bits(start - i) | ~_low_bits(end - i)
 
         some, lacking = tl.max((visible != 0).to(tl.int32), 1), tl.max((visible != pairs).to(tl.int32), 1)
-        full, partial = some * (1 - lacking), some * lacking
+        partial = some if c.all_partial else some * lacking
+        full = some - partial
         fulls_before, partials_before = fulls + tl.cumsum(full, 0) - full, partials + tl.cumsum(partial, 0) - partial
         tl.store(listed + tl.where(full != 0, fulls_before, size - 1 - partials_before), blocks, mask=some != 0)
         tl.store(listed + size + blocks, fulls_before, mask=blocks < size)
