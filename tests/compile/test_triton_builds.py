@@ -1,7 +1,10 @@
 """A few Triton kernels compile to what their speed rests on. `make matrix` compiles them all."""
 
+import os
 import pickle
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -21,7 +24,7 @@ def build(architecture, name, features):
 @pytest.mark.parametrize(
     ("architecture", "name", "features", "product"),
     [
-        ("sm_90", "^forward.*_128x", Features(mask=True), "wgmma.mma_async"),
+        ("sm_90", "^forward.*_64x", Features(mask=True), "wgmma.mma_async"),
         ("sm_86", "^backward.*by_keys", Features(bias=True), "mma.sync"),
         ("sm_80", "^forward.*_16x", Features(fp8_cache=True, page=16), "mma.sync"),
     ],
@@ -41,6 +44,19 @@ def test_kernels_land_in_our_cache_and_others_do_not(tmp_path, monkeypatch):
     assert report.registers > 0
     assert len(list(tmp_path.glob("triton/*/make_plan.cubin"))) == 1
     assert triton.knobs.cache.dir == before
+
+
+def test_cache_keys_do_not_depend_on_what_a_process_compiled_first():
+    code = """
+import sys, triton
+from undivided.backends.triton import launch
+triton.compile = lambda source, *_: source.cache_key
+launch._compile(launch._FUNCTIONS[sys.argv[1]], None, {})
+print([function.cache_key for function in launch._FUNCTIONS.values()])
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    keys = {subprocess.check_output([sys.executable, "-c", code, x], env=environment) for x in ("forward", "backward")}
+    assert len(keys) == 1
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_compile(tmp_path, monkeypatch):

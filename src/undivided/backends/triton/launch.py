@@ -1,6 +1,5 @@
 """Compiles and launches kernels. The signature comes from the arguments' annotations, never from their values."""
 
-import importlib
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args
@@ -13,6 +12,7 @@ from triton.compiler import ASTSource
 
 from undivided import devices, jit
 from undivided.backends.triton.configs import Config
+from undivided.backends.triton.kernels import backward, forward, masks
 from undivided.backends.triton.kernels.constants import Constants
 
 _POINTERS = {
@@ -25,6 +25,10 @@ _POINTERS = {
 }
 _OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
 
+_FUNCTIONS = {
+    f.fn.__name__: f for f in (forward.forward, backward.backward, forward.merge, masks.pack, masks.make_plan)
+}
+
 _loaded: dict[tuple[Any, Config, int], Any] = {}
 _compiling = threading.Lock()
 
@@ -32,7 +36,6 @@ _compiling = threading.Lock()
 class Kernel(NamedTuple):
     """All that a compile needs, in a form that pickles."""
 
-    module: str
     name: str
     config: Config
     types: tuple[Any, ...]
@@ -40,7 +43,7 @@ class Kernel(NamedTuple):
 
     def compile(self) -> Any:
         """Triton's own use of shared memory varies with its version, so a pipeline that is too deep is shortened."""
-        function, config = getattr(importlib.import_module(self.module), self.name), self.config
+        function, config = _FUNCTIONS[self.name], self.config
         types = dict(zip(function.arg_names, (*self.types, "constexpr"), strict=True))
         attributes = {path: [["tt.divisibility", n]] for path, n in self.alignments}
         source = ASTSource(function, types, {"c": Constants(config)}, attributes)
@@ -61,7 +64,7 @@ class Launch(NamedTuple):
 
     def kernel(self) -> Kernel:
         plain, alignments = self.function.fn, tuple(_alignments(self.arguments, self.config))
-        return Kernel(plain.__module__, plain.__name__, self.config, tuple(map(_type, self.arguments)), alignments)
+        return Kernel(plain.__name__, self.config, tuple(map(_type, self.arguments)), alignments)
 
     def run(self, device: torch.device) -> None:
         if triton.knobs.runtime.interpret:
@@ -78,6 +81,9 @@ class Launch(NamedTuple):
 
 def _compile(source: Any, target: Any, options: dict[str, Any]) -> Any:
     with _compiling:
+        # A function's part of Triton's cache key depends on which functions were hashed before it.
+        for function in _FUNCTIONS.values():
+            function.cache_key  # noqa: B018
         try:
             with triton.knobs.cache.scope():
                 triton.knobs.cache.dir = str(jit.directory() / "triton")
