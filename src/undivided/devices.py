@@ -97,7 +97,7 @@ def describe(device: torch.device) -> Gpu | None:
         cudnn=None if rocm else cudnn_version(),
         flash=torch.backends.cuda.is_flash_attention_available(),
         rocm=rocm,
-        shared_bytes=0 if rocm else properties.shared_memory_per_block_optin,
+        shared_bytes=0 if rocm else properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         driver=None if rocm else _driver(),
     )
 

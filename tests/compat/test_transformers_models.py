@@ -232,7 +232,8 @@ def test_training_on_hopper(ran, name, kind):
     [*[(name, cache, False) for name in TINY for cache in ("dynamic", "static")], ("llama", "static", True)],
 )
 def test_generation_on_hopper(name, cache, compiled, monkeypatch):
-    ran, forward = [], ops.forward  # no tensors, which CUDA graphs would find left in their pool
+    monkeypatch.undo()  # `ran` keeps tensors, which CUDA graphs would find left in their pool
+    ran, forward = [], ops.forward
     monkeypatch.setattr(ops, "forward", lambda problem, names: ran.append(names) or forward(problem, names))
     model, inputs = tiny(name, 64, 0.1).cuda().bfloat16().eval(), batch_of("left", 150, "cuda")[0]
     tokens, logits = greedy(model, "undivided", inputs, cache_implementation=cache, disable_compile=not compiled)

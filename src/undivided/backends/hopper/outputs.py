@@ -57,7 +57,8 @@ def _sizes(call: Call) -> forward_tiles.Sizes:
 
 def _launches(call: Call, config: Forward, splits: Splits | None, result: Result) -> list["Launch"]:
     out, lse, stats, _ = result
-    packed_call = call.packed(False, config.block_k, 2 * (config.dim + config.dim_v), splits and splits.packed())
+    row_bytes = 2 * (config.dim + config.dim_v)
+    packed_call = call.packed(False, config.block_k, row_bytes, splits.packed() if splits else None)
     q, v, carries = operands = fp8.operands(call, config, packed_call)
     assert bool(config.piece) == (call.problem.block_table is not None)
     k_rows = config.piece or config.block_k
