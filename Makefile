@@ -12,7 +12,7 @@ run: $(READY)
 
 # Each worker makes its own CUDA context, so their number is capped.
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-torches: $(READY)
 	for torch in $(TORCHES); do \

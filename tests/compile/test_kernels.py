@@ -10,13 +10,26 @@ from undivided.backends.hopper.source import source
 
 compiler = pytest.importorskip("undivided.jit.compiler")
 
+PLAIN = {"dtype": "bf16"} | dict.fromkeys(("packed", "softcap", "alibi", "sinks", "dropout", "prescale"), False)
+
 
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("UNDIVIDED_CACHE_DIR", str(tmp_path))
 
 
-@pytest.mark.parametrize("config", dict.fromkeys(ahead.every_config()), ids=lambda config: source(config).name)
+def one_of_each_kind():
+    """Of forward kernels with options that differ only in their tiles, the largest. `make matrix` compiles them all."""
+    chosen = {}
+    for config in sorted(ahead.every_config(), key=lambda c: (getattr(c, "block_q", 0), getattr(c, "block_k", 0))):
+        kind = config
+        if isinstance(config, configs.Forward) and config != replace(config, **PLAIN):
+            kind = replace(config, block_q=0, block_k=0, q_buffers=0, stages=0)
+        chosen[kind] = config
+    return list(chosen.values())
+
+
+@pytest.mark.parametrize("config", one_of_each_kind(), ids=lambda config: source(config).name)
 def test_compiles_cleanly(config):
     report = ahead.precompile(config)
     assert (report.spill_bytes, report.faults, report.warnings) == (0, (), ())
