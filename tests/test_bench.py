@@ -219,8 +219,14 @@ def test_only_in_fp8_does_a_peer_that_is_3_percent_off_set_the_mark(dtype, ratio
     assert compare(replace(TINY, dtype=dtype), {"ours": coarse, "peer": coarse}, CPU).ratio == ratio
 
 
+def skip_if_flex_cannot_be_traced(shares_a_bias):
+    if shares_a_bias and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9's eager back end cannot trace a score_mod that indexes with a constant")
+
+
 @pytest.mark.parametrize("case", [replace(FULL, mask="documents"), replace(FULL, bias="fixed"), PAIR_BIAS], ids=str)
 def test_flex_agrees_with_the_reference(case):
+    skip_if_flex_cannot_be_traced(case.bias and case.groups == 1)
     assert compare(case, {"flex": peers.flex}, CPU).errors["flex"] < 1e-5
 
 
@@ -450,6 +456,7 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
 )
 def test_reports_name_the_peers_that_ran(arguments, columns, modes, compile_modes, tmp_path, monkeypatch, capsys):
     name, path = arguments.split()[0], tmp_path / "results.json"
+    skip_if_flex_cannot_be_traced(name == "bias" and modes)
     monkeypatch.setitem(SUITES, name, replace(SUITES[name], cases=[shrink(SUITES[name].cases[0])], device="cpu"))
     assert main(["bench", *arguments.split(), "--json", str(path)]) == 0
     (results,) = report.load(path)

@@ -252,6 +252,8 @@ def _bound(name: str, value: object, tokens: int) -> int:
         raise TypeError(f"{name} must be an integer, got Tensor; it is optional and can be left out")
     # A traced bound may come from `.item()`, and then cannot be branched on.
     bound = checks.integer(name, value, None if torch.compiler.is_compiling() else 0)
+    if isinstance(bound, int) and isinstance(tokens, int):  # torch 2.9 cannot trace `sym_max` of constants
+        return min(max(bound, 0), tokens)
     return torch.sym_min(torch.sym_max(bound, 0), tokens)
 
 

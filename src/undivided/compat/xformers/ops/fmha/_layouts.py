@@ -27,7 +27,7 @@ def _any_layout(call: Inputs, return_lse: bool) -> tuple[Tensor, Any]:
     q, k, v, bias = call.query, call.key, call.value, _inputs.tensor_of(call.attn_bias)
     function = call.attn_bias._attend if isinstance(call.attn_bias, AttentionBias) else ud.attention
 
-    def heads(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
+    def heads(q: Tensor, k: Tensor, v: Tensor, bias: "Tensor | None") -> tuple[Tensor, Any]:  # torch 2.9 traces no `|`
         options: dict[str, Any] = {} if bias is None else {"bias": bias}
         result = function(q, k, v, dropout=call.p, scale=call.scale, return_lse=return_lse, **options)
         return result if return_lse else (result, None)
