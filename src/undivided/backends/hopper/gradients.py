@@ -5,6 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
+from undivided.backends import sums
 from undivided.backends.hopper import backward_tiles
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.bias_gradients import BiasGradient
@@ -13,7 +14,6 @@ from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
 from undivided.backends.hopper.launch import launch, persistent
 from undivided.problem import Gradients, Problem, Result
 
-_WAVES = 3  # of tiles over the SMs, for the load to even out
 _WAVES_FOR_CHORES = 5  # the first wave waits for its chores, and the last wave's are done after it
 _MOST_QUERIES_PER_KEY = 2  # for chores, which are shared out by tiles of keys
 _NO_BIAS_GRADIENT = bytes(88)
@@ -52,19 +52,15 @@ class _Backward:
             self.run_pass(config, self.call.tiles(self.dk if config.by_keys else self.dq, config.tile_rows))
         if self.dq_sum is not None and self.progress is None:
             self.run_query_rows(finish=True)
-        dk, dv = (x.unflatten(2, (-1, self.parts)).sum(3) if self.parts > 1 else x for x in (self.dk, self.dv))
+        dk, dv = (sums.over_parts(x, self.parts) for x in (self.dk, self.dv))
         return Gradients(self.dq, dk, dv, self.bias_gradient(), self.sinks_gradient())
 
     def parts_of_group(self) -> int:
-        """Among how many CTAs the query heads of a KV head are shared out.
-
-        One does them all, unless that would leave SMs idle or the heads have different lists of blocks.
-        """
+        """Heads with different lists of blocks cannot share a tile."""
         call, group = self.call, self.q.shape[2] // self.k.shape[2]
         if call.mask and call.mask.forms.size(1) > 1:
             return group
-        wanted = _WAVES * call.sms / call.tiles(self.k, Backward.tile_rows)
-        return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
+        return sums.parts_of_group(group, call.tiles(self.k, Backward.tile_rows), call.sms)
 
     def new_progress(self) -> Tensor | None:
         """`Progress` in chores.cuh, or None if there is too little work on the tensor cores to hide the chores."""
@@ -117,9 +113,8 @@ class _Backward:
             return None
         # A query that saw no key has only the sink, and may have anything as its d_out.
         blind = self.stats[..., 1] == torch.inf
-        pulls = torch.where(blind, 0 if self.d_lse is None else self.d_lse, -self.delta)
-        weights = (logits[:, None] - self.lse).exp().where(self.lse != -torch.inf, 0)
-        return (weights * pulls).sum((0, 2)).to(sinks.dtype)
+        delta = torch.where(blind, 0 if self.d_lse is None else -self.d_lse, self.delta)
+        return sums.sinks_gradient(logits, self.lse, delta).to(sinks.dtype)
 
 
 def _new_gradient(tensor: Tensor, parts: int) -> Tensor:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from undivided.backends import sums
 from undivided.backends.triton import calls, mask_plans, tiles
 from undivided.backends.triton.arguments import NO_FLOATS, Backward, BiasGradient, Call, Grid, Rows
 from undivided.backends.triton.calls import Machine, ceil_div
@@ -13,7 +14,6 @@ from undivided.backends.triton.kernels import backward as kernels
 from undivided.backends.triton.launch import Launch
 from undivided.problem import Gradients, Problem, Result
 
-_WAVES = 3  # of tiles over the SMs, for the load to even out
 _NO_BIAS_GRADIENT = BiasGradient(NO_FLOATS, 1)
 
 
@@ -58,7 +58,7 @@ class _Backward:
             grid = calls.grid_of(problem, batch, config, batch.group // parts, self.machine)
             self.run_pass(config, grid, dk, dv, target)
 
-        dk, dv = (x.unflatten(2, (-1, parts)).sum(3) if parts > 1 else x for x in (dk, dv))
+        dk, dv = (sums.over_parts(x, parts) for x in (dk, dv))
         if bias is not None and d_bias is not None:
             d_bias = d_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous()
         return Gradients(dq, dk, dv, d_bias, self.sinks_gradient())
@@ -69,11 +69,9 @@ class _Backward:
         return self.problem.options.batch_shape if self.problem.bias.dim() > 4 else self.problem.q.shape[:1]
 
     def parts_of_group(self, config: Config) -> int:
-        """Among how many programs the query heads of a KV head are shared out: one, unless SMs would be idle."""
         batch, seq_k, kv_heads, _ = self.problem.k.shape
-        group = self.call.batch.group
-        wanted = _WAVES * self.machine.multiprocessors / (batch * kv_heads * ceil_div(seq_k, config.tiles.rows))
-        return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
+        key_tiles = batch * kv_heads * ceil_div(seq_k, config.tiles.rows)
+        return sums.parts_of_group(self.call.batch.group, key_tiles, self.machine.multiprocessors)
 
     def run_pass(self, config: Config, grid: Grid, dx: Tensor, dv: Tensor, d_bias: BiasGradient) -> None:
         dx_rows, dv_rows = (Rows(x, *x.stride()[:3]) for x in (dx, dv))
@@ -95,16 +93,15 @@ class _Backward:
         if self.problem.options.deterministic:
             copies = min(max(dq.numel() // bias.numel(), 1), members)
             rounds = list(units.T.contiguous().split(copies))
-        sums = self.lse.new_zeros((copies, *own, batch.seq_q, self.call.scoring.bias.columns))
-        target = BiasGradient(sums, 1 if self.problem.options.deterministic else members)
+        totals = self.lse.new_zeros((copies, *own, batch.seq_q, self.call.scoring.bias.columns))
+        target = BiasGradient(totals, 1 if self.problem.options.deterministic else members)
         for chosen in rounds:
             part = grid._replace(units=chosen.numel(), section=min(grid.section, chosen.numel()), chosen=chosen)
             self.run_pass(config, part, dq, dq, target)
-        return (sums.sum(0) if copies > 1 else sums[0])[..., : batch.seq_k]
+        return (totals.sum(0) if copies > 1 else totals[0])[..., : batch.seq_k]
 
     def sinks_gradient(self) -> Tensor | None:
         sinks = self.problem.sinks
         if sinks is None or not sinks.requires_grad:
             return None
-        weights = (self.call.scoring.sinks[:, None] - self.lse).exp().where(self.lse != -torch.inf, 0)
-        return -(weights * self.summary[..., 1]).sum((0, 2)).to(sinks.dtype)
+        return sums.sinks_gradient(self.call.scoring.sinks, self.lse, self.summary[..., 1]).to(sinks.dtype)
