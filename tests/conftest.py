@@ -62,6 +62,17 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+@pytest.fixture
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_gpu_but_hopper(request):
+    if request.node.get_closest_marker("gpu") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
 @pytest.fixture(autouse=True)
 def _share_the_gpu():
     """Many workers use one card, so none may keep the memory of its largest test."""
