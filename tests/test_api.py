@@ -9,12 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import undivided as ud
-from undivided import arguments, execution
+from undivided import execution
+from undivided.shared_arguments import SHARED
 
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def randn(*shape):
@@ -41,7 +39,7 @@ def test_public_names():
 def test_dense_and_packed_calls_share_their_options():
     dense, packed = (inspect.signature(f).parameters for f in (ud.attention, ud.attention_varlen))
     assert dense.keys() - packed.keys() == {"q_lengths", "kv_starts", "layout", "mask", "bias"}
-    assert [name for name in dense if name in arguments.SHARED] == list(arguments.SHARED)
+    assert [name for name in dense if name in SHARED] == list(SHARED)
     assert all(dense[name] == packed[name] for name in dense.keys() & packed.keys())
 
 

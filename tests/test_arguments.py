@@ -6,13 +6,10 @@ import pytest
 import torch
 
 import undivided as ud
-from undivided import appending, arguments, dispatch
+from undivided import appending, dispatch, tensor_arguments
 from undivided.problem import FP8
 
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def ints(*values):
@@ -85,7 +82,7 @@ def test_batch_axes_are_flattened_only_without_a_copy(name, arrange, keeps_axes)
     q, source = torch.randn(2, 3, 5, 4, 8), torch.randn(2, 3, 4, 5, 5, requires_grad=True)
     value = arrange(source if name == "bias" else source > 0)
     given = {"mask": None, "bias": None, name: value}
-    tensors, batch_shape = arguments.per_score(**given, batch=(2, 3), q=q.flatten(0, 1), seq_k=5)
+    tensors, batch_shape = tensor_arguments.per_score(**given, batch=(2, 3), q=q.flatten(0, 1), seq_k=5)
     assert tensors[name].data_ptr() == value.data_ptr()
     assert batch_shape == ((2, 3) if keeps_axes else ())
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from undivided import arguments, cache_arguments, dispatch, execution
 from undivided.masks import Mask
+from undivided.shared_arguments import SHARED
 
 Descale = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -221,7 +222,7 @@ def explain(*tensors: Tensor, **options: Any) -> dispatch.Explanation:
     call = inspect.signature(function).bind(*tensors, **options)
     call.apply_defaults()
     given = call.arguments
-    backend, shared = given.pop("backend"), tuple(given.pop(name) for name in arguments.SHARED)
+    backend, shared = given.pop("backend"), tuple(given.pop(name) for name in SHARED)
     if cached:
         problem = cache_arguments.cached(**given, shared=shared)[0]
     else:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from undivided import arguments, checks
-from undivided.arguments import Shared
 from undivided.checks import FLOATS, INPUTS, INTEGERS
 from undivided.masks.mask import Mask, attach
 from undivided.problem import FP8, Append, Problem
+from undivided.shared_arguments import Shared, factors, with_options
+from undivided.tensor_arguments import per_score, per_sequence, table
 
 _NAMES = ("q", "k_cache", "v_cache")
 
@@ -36,16 +37,16 @@ def cached(
     checks.qkv_sizes(q, k_cache, v_cache, paged=block_table is not None)
 
     batch, device, seq_k = (q.shape[0],), q.device, k_cache.shape[1]
-    lengths = arguments.per_sequence("cache_lengths", cache_lengths, batch, device)
+    lengths = per_sequence("cache_lengths", cache_lengths, batch, device)
     tensors = {"kv_lengths": lengths}
     if kv_starts is not None:
-        tensors["kv_starts"] = arguments.per_sequence("kv_starts", kv_starts, batch, device)
+        tensors["kv_starts"] = per_sequence("kv_starts", kv_starts, batch, device)
     if block_table is not None:
-        tensors["block_table"] = block_table = arguments.table(block_table, batch[0], device)
+        tensors["block_table"] = block_table = table(block_table, batch[0], device)
         seq_k = seq_k * block_table.shape[1]
     if mask is not None or bias is not None:
-        tensors |= arguments.per_score(mask, bias, batch, q, seq_k)[0]
-    problem = arguments.with_options(shared, q, k_cache, v_cache, batch, tensors, False, ())
+        tensors |= per_score(mask, bias, batch, q, seq_k)[0]
+    problem = with_options(shared, q, k_cache, v_cache, batch, tensors, False, ())
 
     job = None
     if k is not None or v is not None:
@@ -69,8 +70,8 @@ def slotted(k_cache: Tensor, v_cache: Tensor, slots: Tensor, k: Tensor, v: Tenso
         raise ValueError(f"slots must have shape (tokens,), got {tuple(slots.shape)}")
     tokens = (slots.shape[0],)
     k, v = _new_tokens(k_cache, v_cache, k, v, "tokens", tokens)
-    factors = {} if descale is None else arguments.factors(descale, None, k_cache, v_cache, tokens, "tokens")
-    descale_k, descale_v = factors.get("descale_k"), factors.get("descale_v")
+    given = {} if descale is None else factors(descale, None, k_cache, v_cache, tokens, "tokens")
+    descale_k, descale_v = given.get("descale_k"), given.get("descale_v")
     return Append(
         k_cache, v_cache, k.unsqueeze(1), v.unsqueeze(1), slots.contiguous(), None, descale_k, descale_v, True
     )
