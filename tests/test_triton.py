@@ -54,7 +54,6 @@ def test_limits(monkeypatch):
     assert "at most 2^29 rows" in reasons(gpu, empty(1, 2**29 + 1, 1, 8))
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Triton for Windows brings a compiler")
 def test_a_mask_whose_plan_would_take_gigabytes_is_refused():
     for seq, is_refused in ((2**19, False), (2**19 + 1, True)):
         q = empty(1, seq, 1, 64)
@@ -62,6 +61,7 @@ def test_a_mask_whose_plan_would_take_gigabytes_is_refused():
         assert any("2^38 pairs" in reason for reason in backend.refusals(problem)) == is_refused
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Triton for Windows brings a compiler")
 def test_a_machine_without_a_c_compiler(monkeypatch):
     monkeypatch.setattr(backend, "version", lambda: (3, 5))
     monkeypatch.delenv("CC", raising=False)

@@ -128,6 +128,7 @@ class Call(NamedTuple):
     k: Rows
     v: Rows
     out: Rows
+    # A query that saw no key has a shift of inf.
     stats: Tensor  # (batch, heads, Sq, 2): a probability is exp2((score - top) * unit * log2(e) - shift)
     batch: Batch
     scoring: Scoring

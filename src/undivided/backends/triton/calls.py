@@ -11,13 +11,12 @@ from undivided.backends import dropout
 from undivided.backends.broadcasting import collapse, flat_batch, steps
 from undivided.backends.precision import cast_bias
 from undivided.backends.triton.arguments import NO_FLOATS, NO_INTS, NO_LONGS, Batch, Bias, Grid, PerHead, Rows, Scoring
-from undivided.backends.triton.configs import Config, Kind
+from undivided.backends.triton.configs import WIDEST_TILE, Config, Kind
 from undivided.backends.triton.launch import Launch
 from undivided.problem import FP8, Problem
 
-_OPEN = 2**40
-_WIDEST_TILE = 128
-_MOST_ROW_STRIDE = 2**31 // _WIDEST_TILE
+_OPEN = 2**40  # a side of the window that no tensor reaches
+_MOST_ROW_STRIDE = 2**31 // WIDEST_TILE
 NO_BIAS = Bias(NO_FLOATS, NO_INTS, 0, 0, 0, 0, 0)
 
 
@@ -61,8 +60,7 @@ def kind_of(problem: Problem, capability: tuple[int, int]) -> Kind:
     )
 
 
-def rows(tensor: Tensor, kind: Kind) -> Rows:
-    """Of an input."""
+def input_rows(tensor: Tensor, kind: Kind) -> Rows:
     if tensor.dtype is FP8:
         tensor = tensor.view(torch.uint8)
     batch, row, head, channel = steps(tensor)
@@ -74,8 +72,12 @@ def rows(tensor: Tensor, kind: Kind) -> Rows:
     return Rows(tensor, batch, row, head)
 
 
-def new_rows(like: Tensor, heads: int) -> Tensor:
-    """For a gradient: in the input's layout, which spares autograd a copy."""
+def output_rows(tensor: Tensor) -> Rows:
+    return Rows(tensor, *tensor.stride()[:3])
+
+
+def new_gradient(like: Tensor, heads: int) -> Tensor:
+    """In the input's layout, which spares autograd a copy."""
     batch, seq, _, dim = like.shape
     if like.stride(2) > like.stride(1) or heads * dim >= _MOST_ROW_STRIDE:
         return like.new_empty((batch, heads, seq, dim)).transpose(1, 2)
@@ -135,7 +137,7 @@ def _bias_of(problem: Problem, kind: Kind) -> Bias:
     bias = cast_bias(collapse(problem.bias.detach()), kind.bias)
     has_keys = bias.shape[-1] > 1
     if not has_keys:
-        bias = bias.expand(*bias.shape[:-1], _WIDEST_TILE)
+        bias = bias.expand(*bias.shape[:-1], WIDEST_TILE)
     bias, table = flat_batch(bias, problem.options.batch_shape)
     vector, keys = 16 // bias.element_size(), bias.shape[3]
     batch, head, row, key = steps(bias)

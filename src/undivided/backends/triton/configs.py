@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-MOST_SPLITS = 64
+WIDEST_TILE = 128  # no tile has more rows, and no block more columns
 
 
 class Tiles(NamedTuple):

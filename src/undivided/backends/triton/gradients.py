@@ -7,7 +7,7 @@ from torch import Tensor
 
 from undivided.backends import sums
 from undivided.backends.triton import calls, mask_plans, tiles
-from undivided.backends.triton.arguments import NO_FLOATS, Backward, BiasGradient, Call, Grid, Rows
+from undivided.backends.triton.arguments import NO_FLOATS, Backward, BiasGradient, Call, Grid
 from undivided.backends.triton.calls import Machine, ceil_div
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.kernels import backward as kernels
@@ -21,13 +21,20 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
     return _Backward(problem, result, d_out, d_lse, machine).run()
 
 
+def _gradient_axes(bias: Tensor | None) -> str:
+    """Which of the queries and the keys the bias's gradient has an entry for. None of them if it needs no gradient."""
+    if bias is None or not bias.requires_grad:
+        return ""
+    return "q" if bias.shape[-1] == 1 else "k" if bias.shape[-2] == 1 else "qk"
+
+
 class _Backward:
     def __init__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, machine: Machine) -> None:
         assert result.lse is not None
         assert result.stats is not None
         self.problem, self.machine, self.lse = problem, machine, result.lse
         self.kind = kind = calls.kind_of(problem, machine.capability)
-        q, k, v, out, self.d_out = (calls.rows(x, kind) for x in (*problem[:3], result.out, d_out))
+        q, k, v, out, self.d_out = (calls.input_rows(x, kind) for x in (*problem[:3], result.out, d_out))
         scoring, mask = calls.scoring_of(problem, kind), mask_plans.mask_of(problem, machine)
         self.call = Call(q, k, v, out, result.stats.contiguous(), calls.batch_of(problem), scoring, mask)
         self.d_lse = NO_FLOATS if d_lse is None else d_lse.where(self.lse != -torch.inf, 0).contiguous()
@@ -36,13 +43,11 @@ class _Backward:
 
     def run(self) -> Gradients:
         problem, batch, bias = self.problem, self.call.batch, self.problem.bias
-        axes = ""
-        if bias is not None and bias.requires_grad:
-            axes = "q" if bias.shape[-1] == 1 else "k" if bias.shape[-2] == 1 else "qk"
+        axes = _gradient_axes(bias)
         by_queries, *by_keys = tiles.backward(self.kind, axes)
         parts = self.parts_of_group(by_keys[0])
-        dq = calls.new_rows(problem.q, batch.heads)
-        dk, dv = (calls.new_rows(x, x.shape[2] * parts) for x in (problem.k, problem.v))
+        dq = calls.new_gradient(problem.q, batch.heads)
+        dk, dv = (calls.new_gradient(x, x.shape[2] * parts) for x in (problem.k, problem.v))
 
         d_bias, target = None, _NO_BIAS_GRADIENT
         if axes in ("q", "k"):
@@ -74,7 +79,7 @@ class _Backward:
         return sums.parts_of_group(self.call.batch.group, key_tiles, self.machine.multiprocessors)
 
     def run_pass(self, config: Config, grid: Grid, dx: Tensor, dv: Tensor, d_bias: BiasGradient) -> None:
-        dx_rows, dv_rows = (Rows(x, *x.stride()[:3]) for x in (dx, dv))
+        dx_rows, dv_rows = calls.output_rows(dx), calls.output_rows(dv)
         back = Backward(self.d_out, dx_rows, dv_rows, self.d_lse, self.summary, self.huge, d_bias)
         plan = mask_plans.plan_of(self.problem, self.call.mask, config, self.machine)
         self.machine.submit(Launch(kernels.backward, config, grid.units * grid.tiles, (self.call, back, grid, plan)))

@@ -23,6 +23,7 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+# numbers.py says why nothing may fuse. The hashes and the comparisons of ranges wrap around on purpose.
 _OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
 
 _FUNCTIONS = {

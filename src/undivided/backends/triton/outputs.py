@@ -5,9 +5,9 @@ import functools
 import torch
 
 from undivided.backends.triton import calls, mask_plans, tiles
-from undivided.backends.triton.arguments import NO_FLOATS, NO_INTS, Batch, Call, Descale, Pages, Rows, Splits
+from undivided.backends.triton.arguments import NO_FLOATS, NO_INTS, Batch, Call, Descale, Pages, Splits
 from undivided.backends.triton.calls import Machine, ceil_div, or_null, per_head
-from undivided.backends.triton.configs import MOST_SPLITS, Config, Kind, Tiles
+from undivided.backends.triton.configs import Config, Kind, Tiles
 from undivided.backends.triton.kernels import forward as kernels
 from undivided.backends.triton.launch import Launch
 from undivided.problem import Problem, Result
@@ -15,6 +15,8 @@ from undivided.problem import Problem, Result
 _NO_PAGES = Pages(NO_INTS, 0, 0, 0)
 _NO_SPLITS = Splits(NO_FLOATS, NO_FLOATS, chunks=1, queries=0, tiles=1, least_blocks=1)
 
+_MOST_PACKED_ROWS = 2**30  # of a group's heads together, whose numbers must fit 32 bits
+_MOST_CHUNKS = 64
 _PROGRAMS_PER_SM = 2
 _SHORTEST_CHUNK = 256  # keys
 # One long sequence must not hold up a batch that fills the GPU, so that is split too, within limits.
@@ -30,7 +32,7 @@ def forward(problem: Problem, machine: Machine) -> Result:
     options = problem.options
     kind, batch = calls.kind_of(problem, machine.capability), calls.batch_of(problem)
     per_head_options = kind.masked or kind.bias is not None or kind.dropout
-    pack = 1 if per_head_options or batch.seq_q * batch.group > 2**30 else batch.group
+    pack = 1 if per_head_options or batch.seq_q * batch.group > _MOST_PACKED_ROWS else batch.group
     longest = min(options.max_seqlen_q or batch.seq_q, batch.seq_q)
     # Other tiles round differently, and the backward pass must find the very same scores.
     fixed = options.deterministic or options.needs_grad
@@ -39,23 +41,23 @@ def forward(problem: Problem, machine: Machine) -> Result:
     out = problem.new_out()
     lse = problem.new_lse() if options.return_lse or options.needs_grad else None
     stats = lse.new_empty((*lse.shape, 2)) if lse is not None and options.needs_grad else None
-    q, k, v = (calls.rows(x, kind) for x in problem[:3])
+    q, k, v = (calls.input_rows(x, kind) for x in problem[:3])
     mask, scoring = mask_plans.mask_of(problem, machine), calls.scoring_of(problem, kind)
-    call = Call(q, k, v, Rows(out, *out.stride()[:3]), or_null(stats, NO_FLOATS), batch, scoring, mask)
+    call = Call(q, k, v, calls.output_rows(out), or_null(stats, NO_FLOATS), batch, scoring, mask)
     grid = calls.grid_of(problem, batch, config, pack, machine, pack)
     # Whether a block is full depends on the padding in its tile, and decides the order in which blocks are summed.
-    plan = mask_plans.plan_of(problem, mask, config, machine, all_partial=problem.options.deterministic)
+    plan = mask_plans.plan_of(problem, mask, config, machine, all_partial=options.deterministic)
     table = problem.block_table
     pages = _NO_PAGES if table is None else Pages(table, table.shape[1], problem.k.shape[1], problem.k.shape[0])
     descale = Descale(*(per_head(x, NO_FLOATS) for x in (problem.descale_q, problem.descale_k, problem.descale_v)))
     splits = _splits(problem, batch, config, pack, longest, machine)
 
     programs = grid.units * grid.tiles + batch.sequences * batch.heads // pack * splits.tiles * (splits.chunks - 1)
-    results = call, or_null(lse, NO_FLOATS)
-    machine.submit(Launch(kernels.forward, config, programs, (*results, grid, plan, pages, descale, splits)))
+    lse_or_null = or_null(lse, NO_FLOATS)
+    machine.submit(Launch(kernels.forward, config, programs, (call, lse_or_null, grid, plan, pages, descale, splits)))
     if splits.chunks > 1:
         programs = batch.sequences * splits.queries * batch.heads
-        machine.submit(Launch(kernels.merge, _merging(kind), programs, (_outputs_only(call), results[1], splits)))
+        machine.submit(Launch(kernels.merge, _merging(kind), programs, (_outputs_only(call), lse_or_null, splits)))
     return Result(out, lse, stats)
 
 
@@ -81,7 +83,7 @@ def _splits(problem: Problem, batch: Batch, config: Config, pack: int, longest: 
         least, chunks = _LONG_CHUNK, _MOST_PROGRAMS_PER_SM * machine.multiprocessors // programs // ceil_div(rows, 64)
     else:
         return _NO_SPLITS
-    chunks = min(chunks, ceil_div(batch.seq_k, least), MOST_SPLITS)
+    chunks = min(chunks, ceil_div(batch.seq_k, least), _MOST_CHUNKS)
     if chunks < 2:
         return _NO_SPLITS
     slots = batch.sequences * queries * batch.heads * chunks
@@ -93,7 +95,7 @@ def _splits(problem: Problem, batch: Batch, config: Config, pack: int, longest: 
 def _merging(kind: Kind) -> Config:
     """All options share one kernel. It keeps the head sizes, which say how rows are aligned."""
     warps = max(kind.widths[1] // 32, 4)
-    return Config(Kind(kind.capability, kind.dtype, kind.dim, kind.dim_v), Tiles(1, MOST_SPLITS, warps, 1))
+    return Config(Kind(kind.capability, kind.dtype, kind.dim, kind.dim_v), Tiles(1, _MOST_CHUNKS, warps, 1))
 
 
 def _outputs_only(call: Call) -> Call:

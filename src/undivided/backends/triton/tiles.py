@@ -1,14 +1,15 @@
 """Chooses tiles by rule, from the head sizes, the dtype and the architecture. Nothing is tuned at run time."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
 from undivided import devices
 from undivided.backends.triton.configs import Config, Kind, Tiles
 
-_KIB = 1024
-_ANY = 2**30
+_SMALL_SHARED_BYTES = 99 * 1024
+_ANY = 2**30  # rows
 
 # For each widest head size: the forward pass, the pass by queries and the pass by keys.
 _HOPPER = {
@@ -44,7 +45,7 @@ def _rule(kind: Kind) -> tuple[Tiles, Tiles, Tiles]:
     elif kind.capability == (9, 0):
         table = _HOPPER
     else:
-        table = _LARGE if devices.typical(kind.capability).shared_bytes > 99 * _KIB else _SMALL
+        table = _LARGE if devices.typical(kind.capability).shared_bytes > _SMALL_SHARED_BYTES else _SMALL
     for_out, by_queries, by_keys = table[max(*kind.widths, 64)]
     if kind.bias is not None:  # Triton keeps the next blocks of a transposed bias in registers
         by_keys = by_keys._replace(block=min(by_keys.block, 32))
@@ -71,8 +72,8 @@ def backward(kind: Kind, bias_axes: str = "") -> tuple[Config, ...]:
     """The passes, in order. `bias_axes` is "qk", "q" or "k" for a bias that needs a gradient and varies so."""
     _, by_queries, by_keys = _rule(kind)
     first = Config(kind, by_queries, bias_pairs=bias_axes == "qk", bias_rows=bias_axes == "q")
-    for_k = Config(kind, by_keys, by_keys=True, bias_rows=bias_axes == "k")
+    both = Config(kind, by_keys, by_keys=True, dv=True, bias_rows=bias_axes == "k")
     # A thread has 255 registers, and the sums of dK and dV may take 128 of them.
     if by_keys.rows * sum(kind.widths) <= 128 * 32 * by_keys.warps:
-        return first, Config(kind, by_keys, by_keys=True, dv=True, bias_rows=for_k.bias_rows)
-    return first, for_k, Config(kind, by_keys, by_keys=True, dx=False, dv=True)
+        return first, both
+    return first, replace(both, dv=False), replace(both, dx=False, bias_rows=False)

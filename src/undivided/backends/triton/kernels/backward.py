@@ -1,6 +1,7 @@
 """The backward pass. A program keeps a tile of one side, and streams the blocks of the other side that it sees.
 
                 keeps       streams     sums
+                x, x_v      y, y_v      dx, dv
     by queries  Q, d_out    K, V        dQ += dS K
     by keys     K, V        Q, d_out    dK += dS^T Q and dV += P^T d_out
 
@@ -9,7 +10,8 @@ results are the same in every run. Only the gradient of a bias that several head
 atomically.
 
 Full blocks get a probability from one FMA, as exp2(score * exponent - level). For huge scores the level's rounding
-would show, so a tile that meets any takes all its blocks for partial, where the top is subtracted first.
+would show, so a tile that meets any takes all its blocks for partial, where the top is subtracted first. In
+float32 it would show at any size, so there the top is always subtracted first.
 """
 
 import triton
@@ -26,12 +28,12 @@ from undivided.backends.triton.kernels.blocks import (
     seen_by,
     within,
 )
-from undivided.backends.triton.kernels.memory import block_rows, given, load_rows, store_rows
+from undivided.backends.triton.kernels.memory import block_rows, given, load_rows, store_pairs, store_rows
 from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, dot, narrow, widen
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import locate, query_index, sequence_at
 
-_HUGE = tl.constexpr(1024.0)
+_HUGE = tl.constexpr(1024.0)  # a level of this size is rounded to 2^-13
 
 
 @triton.jit
@@ -62,13 +64,12 @@ def backward(call: Call, back: Backward, grid: Grid, plan: Plan, c: tl.constexpr
         x = load_rows(block_rows(call.q, batch, token, first_head, c.rows), live, c.dim, c.width)
         x_v = load_rows(block_rows(back.d_out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
         out = load_rows(block_rows(call.out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
-        # A query that saw no key may have anything as its q and d_out.
+        # A query that saw no key gets a dQ of 0, whatever its q and d_out hold.
         live = shift != INFINITY
         delta = tl.where(live, tl.sum(widen(out) * widen(x_v), 1), 0.0)
         delta -= tl.load(back.d_lse + index, mask=(rows < own.size) & given(back.d_lse), other=0.0)
         level = tl.fma(top, exponent, shift)
-        tl.store(back.summary + 2 * index, level, mask=rows < own.size)
-        tl.store(back.summary + 2 * index + 1, delta, mask=rows < own.size)
+        store_pairs(back.summary, index, level, delta, rows < own.size)
         huge = tl.max(tl.abs(top * exponent)) > _HUGE
         tl.store(huge_flags + first_head, 1, mask=huge)
         top, shift, level, delta = top[:, None], shift[:, None], level[:, None], delta[:, None]

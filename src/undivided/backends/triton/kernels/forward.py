@@ -8,7 +8,6 @@ instruction, and keeps huge scores and a bias of finfo.min exact.
 import triton
 import triton.language as tl
 
-from undivided.backends.triton import configs
 from undivided.backends.triton.arguments import Call, Descale, Grid, Pages, PerHead, Plan, Splits
 from undivided.backends.triton.kernels.blocks import (
     Range,
@@ -27,13 +26,12 @@ from undivided.backends.triton.kernels.memory import (
     load_rows,
     of_head,
     page_slots,
+    store_pairs,
     store_rows,
 )
 from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, dot, narrow, operand
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import Sequence, locate, query_index, sequence_at
-
-_MOST_SPLITS = tl.constexpr(configs.MOST_SPLITS)
 
 
 @triton.jit
@@ -41,15 +39,8 @@ def forward(
     call: Call, lse: tl.tensor, grid: Grid, plan: Plan, pages: Pages, descale: Descale, splits: Splits, c: tl.constexpr
 ) -> None:
     dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
-    pack, runs = grid.heads, call.batch.heads // grid.heads
-    # The first programs take the later chunks of split sequences.
-    program, per_chunk = tl.program_id(0), call.batch.sequences * runs * splits.tiles
-    if program < per_chunk * (splits.chunks - 1):
-        unit, chunk = program % per_chunk // splits.tiles, program // per_chunk + 1
-        number, first_head, tile = unit // runs, unit % runs * pack, program % splits.tiles
-    else:
-        _, number, first_head, tile = locate(program - per_chunk * (splits.chunks - 1), call, grid, plan, pack, c)
-        chunk = program * 0
+    pack = grid.heads
+    number, first_head, tile, chunk = _locate_chunk(call, grid, plan, splits, c)
     sequence = sequence_at(number, call.batch)
     split = _is_split(sequence, splits)
     if (tile * c.rows >= sequence.queries.size * pack) | ((chunk > 0) & ~split):
@@ -110,20 +101,19 @@ def forward(
     if split:
         slots = _first_slot(sequence, i, heads, call, splits) + chunk
         store_rows(splits.outs + slots * c.width_v, out, for_merge, c.width_v)
-        tl.store(splits.stats + 2 * slots, top, mask=for_merge)
-        tl.store(splits.stats + 2 * slots + 1, total, mask=for_merge)
+        store_pairs(splits.stats, slots, top, total, for_merge)
     if chunk == 0:
         _finish(out, top, total, i, heads, (i < sequence.queries.size) & ~for_merge, sequence, call, lse, c)
 
 
 @triton.jit
 def merge(call: Call, lse: tl.tensor, splits: Splits, c: tl.constexpr) -> None:
-    """A program joins the chunks of one query and head."""
+    """A program joins the chunks of one query and head, of which there are at most `c.block`."""
     program, heads = tl.program_id(0), call.batch.heads
     sequence = sequence_at(program // heads // splits.queries, call.batch)
     i, head = program // heads % splits.queries, program % heads
     if _is_split(sequence, splits) & (i < sequence.queries.end):
-        chunks = tl.arange(0, _MOST_SPLITS)
+        chunks = tl.arange(0, c.block)
         slots, used = _first_slot(sequence, i, head, call, splits) + chunks, chunks < splits.chunks
         tops = tl.load(splits.stats + 2 * slots, mask=used, other=-INFINITY)
         totals = tl.load(splits.stats + 2 * slots + 1, mask=used, other=0.0)
@@ -133,6 +123,22 @@ def merge(call: Call, lse: tl.tensor, splits: Splits, c: tl.constexpr) -> None:
         out, total = tl.sum(outs * shrink[:, None], 0, keep_dims=True), tl.sum(totals * shrink, 0, keep_dims=True)
         row = tl.arange(0, 1)
         _finish(out, top, total, i + row, head + row, row == 0, sequence, call, lse, c)
+
+
+@triton.jit
+def _locate_chunk(
+    call: Call, grid: Grid, plan: Plan, splits: Splits, c: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The sequence, first head, tile and chunk. The first programs take the later chunks of split sequences."""
+    pack, runs = grid.heads, call.batch.heads // grid.heads
+    program, per_chunk = tl.program_id(0), call.batch.sequences * runs * splits.tiles
+    if program < per_chunk * (splits.chunks - 1):
+        unit, chunk = program % per_chunk // splits.tiles, program // per_chunk + 1
+        number, first_head, tile = unit // runs, unit % runs * pack, program % splits.tiles
+    else:
+        _, number, first_head, tile = locate(program - per_chunk * (splits.chunks - 1), call, grid, plan, pack, c)
+        chunk = program * 0
+    return number, first_head, tile, chunk
 
 
 @triton.jit
@@ -167,8 +173,8 @@ def _finish(
     store_rows(out_rows, tl.where(blind[:, None], 0.0, out * factor[:, None]), wanted, c.dim_v)
     index = query_index(sequence, heads, i, call.batch)
     tl.store(lse + index, log_sum, mask=wanted & given(lse))
-    tl.store(call.stats + 2 * index, tl.where(blind, 0.0, _finite(top)), mask=wanted & given(call.stats))
-    tl.store(call.stats + 2 * index + 1, tl.where(blind, INFINITY, shift), mask=wanted & given(call.stats))
+    top, shift = tl.where(blind, 0.0, _finite(top)), tl.where(blind, INFINITY, shift)
+    store_pairs(call.stats, index, top, shift, wanted & given(call.stats))
 
 
 @triton.jit

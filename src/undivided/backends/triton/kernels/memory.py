@@ -49,6 +49,12 @@ def store_rows(starts: tl.tensor, values: tl.tensor, wanted: tl.tensor, dim: tl.
 
 
 @triton.jit
+def store_pairs(pairs: tl.tensor, index: tl.tensor, first: tl.tensor, second: tl.tensor, wanted: tl.tensor) -> None:
+    tl.store(pairs + 2 * index, first, mask=wanted)
+    tl.store(pairs + 2 * index + 1, second, mask=wanted)
+
+
+@triton.jit
 def block_rows(x: Rows, batch: tl.tensor, first: tl.tensor, head: tl.tensor, count: tl.constexpr) -> tl.tensor:
     return address(x, batch, first, head) + tl.arange(0, count) * x.row_stride
 
