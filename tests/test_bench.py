@@ -491,8 +491,9 @@ def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
     [
         ("foward", "no suite 'foward'; choose from short, forward"),
         ("cpu forward", "forward needs a CUDA GPU"),
-        ("--shape 1,2,3", "not four positive sizes"),
-        ("--shape 0,8,2,16", "not four positive sizes"),
+        ("--shape 1,2,3", "not four sizes"),
+        ("--shape 0,8,2,16", "'0' is not a positive integer"),
+        ("--shape 1,8/16,2,16", "must have one length, got 8/16"),
         ("--shape 1,1,2,16", "at least 2"),
         ("--shape 1,8,4/3,16", "4 heads are not a multiple of 3"),
         ("--peers cudnn,fa4", "no peer 'fa4'; choose from cudnn"),

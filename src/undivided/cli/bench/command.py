@@ -3,7 +3,6 @@
 import argparse
 import math
 import os
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +10,14 @@ from pathlib import Path
 import torch
 
 from undivided import dispatch
+from undivided.cli import calls
 from undivided.cli.bench import report
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.compare import compare
+from undivided.cli.bench.measuring import Suite
+from undivided.cli.bench.peers import PEERS
 from undivided.cli.bench.report import Results
-from undivided.cli.bench.suites import PEERS, SUITES, Suite
+from undivided.cli.bench.suites import SUITES
 from undivided.cli.errors import UsageError, require
 
 GPU_DEFAULTS = ("short", "forward", "backward")
@@ -60,9 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shape = parser.add_argument_group("with --shape")
     shape.add_argument("--causal", action="store_true", help="hide later keys")
     shape.add_argument("--backward", action="store_true", help="time the backward pass instead of the forward")
-    shape.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16 with a GPU, float32 without"
-    )
+    shape.add_argument("--dtype", choices=calls.DTYPES, help="default: bfloat16 with a GPU, float32 without")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -77,19 +77,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _shape(text: str) -> Case:
-    size = r"([1-9]\d*)"
-    match = re.fullmatch(rf"{size},{size},{size}(?:/{size})?,{size}(?:/{size})?", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not four positive sizes such as 2,4096,16,128 or 2,4096,32/8,128"
-        )
-    batch, seq, heads, kv_heads, dim, dim_v = match.groups()
-    case = Case(int(batch), int(seq), int(heads), int(kv_heads or heads), int(dim), int(dim_v or dim))
-    if case.heads % case.kv_heads:
-        raise argparse.ArgumentTypeError(f"{case.heads} heads are not a multiple of {case.kv_heads} KV heads")
-    if case.seq == 1:
+    batch, seq, seq_k, heads, kv_heads, dim, dim_v = calls.shape(text)
+    if seq != seq_k:
+        raise argparse.ArgumentTypeError(f"queries and keys must have one length, got {seq}/{seq_k}")
+    if seq == 1:
         raise argparse.ArgumentTypeError("the length must be at least 2: with one key there is no softmax to check")
-    return case
+    if heads % kv_heads:
+        raise argparse.ArgumentTypeError(f"{heads} heads are not a multiple of {kv_heads} KV heads")
+    return Case(batch, seq, heads, kv_heads, dim, dim_v)
 
 
 def _peers(text: str) -> list[str]:

@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from undivided.cli.bench import patterns
 from undivided.cli.bench.cases import Case, Inputs
-from undivided.cli.bench.steps import Scope, Step, UnavailableError, is_hopper, packing, step_of
+from undivided.cli.bench.steps import Contender, Scope, Step, UnavailableError, is_hopper, packing, step_of
 
 FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")  # the full package, then the forward-only wheel
 
@@ -108,3 +108,13 @@ def flex(case: Case, inputs: Inputs, tuned: bool = False) -> Step:
         options["score_mod"] = lambda score, b, h, i, j: score + bias[0 if shared else b // entries, h, i, j]
     compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs" if tuned else None)
     return step_of(case, inputs, partial(compiled, **options), "bhsd")
+
+
+PEERS: dict[str, Contender] = {
+    "cudnn": partial(sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
+    "fa3": fa3,
+    "fa2": fa2,
+    "efficient": partial(sdpa, kernel=SDPBackend.EFFICIENT_ATTENTION),
+    "flex": flex,
+    "pytorch": sdpa,
+}

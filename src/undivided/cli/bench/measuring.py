@@ -1,0 +1,56 @@
+"""What a suite is: how it measures a row in its unit, and how the command's options vary it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from undivided.cli.bench import ours
+from undivided.cli.bench.cases import Case
+from undivided.cli.bench.compare import compare
+from undivided.cli.bench.peers import PEERS, flex
+from undivided.cli.bench.report import Row
+from undivided.cli.bench.steps import Contender
+
+UNITS: dict[str, Callable[[float, float], float]] = {
+    "TFLOP/s": lambda flops, seconds: flops / seconds / 1e12,
+    "GFLOP/s": lambda flops, seconds: flops / seconds / 1e9,
+    "GB/s": lambda size, seconds: size / seconds / 1e9,
+    "milliseconds": lambda _, seconds: seconds * 1e3,
+    "microseconds": lambda _, seconds: seconds * 1e6,
+}
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cases: Sequence[Case]
+    contenders: Mapping[str, Contender]  # the first is ours, and is set against the fastest of the others
+    unit: str = "TFLOP/s"
+    method: Callable[[Case, Mapping[str, Contender], torch.device], Row] = compare
+    device: str = "cuda"
+
+    def measure(self, case: Case) -> Row:
+        device = torch.device(self.device)
+        row = self.method(case, self.contenders, device)
+        work = case.cache_bytes() if case.decode else case.flops(device)  # memory is what limits decoding
+        for times in (row.figures, row.sustained or {}):
+            times.update({name: UNITS[self.unit](work, seconds) for name, seconds in times.items()})
+        if next(iter(self.contenders)) in row.figures:
+            row.backend = ours.backend(case, device)
+        return row
+
+    def against(self, wanted: Collection[str], tune_flex: bool) -> "Suite":
+        """With only these peers. Tuned FlexAttention gets a name of its own, so that every report says which ran."""
+        kept = {name: contender for name, contender in self.contenders.items() if name in wanted or name not in PEERS}
+        if tune_flex and "flex" in kept:
+            del kept["flex"]
+            kept["flex-tuned"] = partial(flex, tuned=True)
+        return replace(self, contenders=kept)
+
+    def sustained(self, seconds: float) -> "Suite":
+        return replace(self, method=partial(compare, sustained_seconds=seconds))
+
+    def on(self, backend: str) -> "Suite":
+        return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
