@@ -37,6 +37,7 @@ def test_doctor_checks_what_runs_and_explains_the_rest(no_gpu, capsys, tmp_path)
     assert found["cache"] == f"{tmp_path} (1 files, 0.5 MiB)"
     assert [name for name, check in checks.items() if check["status"] == "ok"] == ["flash", "blockwise"]
     assert (checks["cudnn"]["status"], checks["cudnn"]["detail"]) == ("unusable", "needs a CUDA GPU")
+    assert checks["hopper"]["detail"] == "needs a Hopper GPU (compute capability 9.0), not cpu"
 
 
 def test_doctor_notices_a_cache_that_cannot_be_written(no_gpu, capsys, tmp_path, monkeypatch):
@@ -115,6 +116,8 @@ def test_explain_fails_when_nothing_runs_the_call(capsys):
         ("explain 2,64,4,32 --window 8", "is not two sides"),
         ("explain 2,64,4,32 --with rope", "no feature 'rope'"),
         ("explain 2,64,4,32 --with packed,mask", "packed sequences take no mask"),
+        ("explain 2,64,4,32 --with packed --with bias", "packed sequences take no mask"),
+        ("precompile --arch sm_90 --with plain packed,mask", "packed sequences take no mask"),
         ("explain 2,64,4,32 --with page=16 --backward", "gradient"),
         ("explain 2,99999999999,99999999,128", "cannot make tensors of these sizes"),
         ("explain 2,64,4,32 --caus", "unrecognized arguments: --caus"),

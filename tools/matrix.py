@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
     parser.add_argument("--match", type=_pattern, default="", metavar="REGEX", help="only kernels of such a name")
     parser.add_argument("--part", type=_part, default="1/1", metavar="I/N", help="every Nth kernel from the Ith on")
-    parser.add_argument("--jobs", type=int, default=0, metavar="N", help="default: one for each core")
+    parser.add_argument("--jobs", type=int, default=0, metavar="N", help="default: one for each core, up to 16")
     parser.add_argument("--inside", help=argparse.SUPPRESS)  # the toolchain in whose environment this process runs
     arguments = parser.parse_args()
     if unknown := set(arguments.toolchains) - {*TOOLCHAINS, *INSTALLED}:
@@ -70,10 +70,10 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _part(text: str) -> slice:
-    first, step = map(int, text.split("/"))
-    if not 1 <= first <= step:
-        raise ValueError(text)
-    return slice(first - 1, None, step)
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 1/4 or 4/4")
+    return slice(int(match[1]) - 1, None, int(match[2]))
 
 
 def _compile(toolchain: str, arguments: argparse.Namespace) -> int:

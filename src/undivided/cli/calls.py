@@ -43,7 +43,7 @@ def pair(text: str) -> tuple[int, int]:
 
 def shape(text: str) -> Shape:
     if text.count(",") != 3:
-        raise argparse.ArgumentTypeError(f"{text!r} is not four sizes such as 2,4096,16,128 or 8,1/4096,32/8,128")
+        raise argparse.ArgumentTypeError(f"{text!r} is not four sizes such as 2,4096,16,128 or 2,4096,32/8,128")
     batch, lengths, heads, dims = text.split(",")
     return Shape(positive(batch), *pair(lengths), *pair(heads), *pair(dims))
 
@@ -65,8 +65,6 @@ def features(text: str) -> Features:
             fields[name] = True
         elif name != "plain":
             raise argparse.ArgumentTypeError(f"no feature {name!r}; choose from plain, {', '.join(FEATURES)}, page=N")
-    if "packed" in fields and fields.keys() & {"mask", "bias"}:
-        raise argparse.ArgumentTypeError(f"packed sequences take no mask and no bias, got {text!r}")
     return Features(gradients=False, **fields)
 
 
@@ -74,6 +72,8 @@ def explain(sizes: Shape, dtype: torch.dtype, kind: Features, device: torch.devi
     def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty((), dtype=dtype, device=device).expand(shape)  # no choice depends on strides
 
+    if kind.packed and (kind.mask or kind.bias):
+        raise UsageError("packed sequences take no mask and no bias")
     try:
         tensors, of_kind = arguments_of(sizes, dtype, kind, device, new)
     except (TypeError, RuntimeError, OverflowError) as error:

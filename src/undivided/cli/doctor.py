@@ -110,7 +110,7 @@ def _verdict(name: str, device: torch.device) -> tuple[str, str]:
         out = ud.attention(q, k, v, causal=True, backend=backend)
         return [tensor.cpu() for tensor in (out.detach(), *torch.autograd.grad(out, (q, k, v), d_out.to(place)))]
 
-    probe = inputs[0].to(device, copy=True).requires_grad_()
+    probe = inputs[0].to(device, torch.float16, copy=True).requires_grad_()  # so that no reason is about the dtype
     if reasons := ud.explain(probe, probe, probe, causal=True, backend=name).reasons[name]:
         return "unusable", "\n".join(reasons)
     pairs = zip(results(name, device), results("math", torch.float64), strict=True)

@@ -41,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     here = contextlib.nullcontext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     with devices.imagine(gpu) if gpu else here as device:
         dtype = calls.DTYPES[arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
-        kind = Features(*map(max, zip(*arguments.features, strict=True)))._replace(gradients=arguments.backward)
+        joined = Features(*map(max, zip(*arguments.features, strict=True)))  # of every --with
+        kind = joined._replace(gradients=arguments.backward)
         options = {name: getattr(arguments, name) for name in ("causal", "window", "backend")}
         found = calls.explain(arguments.shape, dtype, kind, device, **options)
     if gpu:
