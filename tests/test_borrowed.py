@@ -350,6 +350,15 @@ def test_cpu_kernel_does_not_swallow_a_nan(seq_k, name, value):
     assert out[1:].isfinite().all()
 
 
+@pytest.mark.parametrize("value", [0.0, math.inf, -math.inf, math.nan])
+def test_one_suspect_lse_makes_blockwise_repeat_a_cpu_call(value, monkeypatch):
+    inputs, lse = qkv("cpu", seq_q=3), torch.ones(3, 4, 3)
+    lse[2, 3, 1] = value
+    wrong = torch.zeros_like(inputs["q"]).transpose(1, 2)
+    monkeypatch.setattr(torch, "_scaled_dot_product_flash_attention_for_cpu", lambda *_, **__: (wrong, lse))
+    assert torch.equal(ud.attention(**inputs, backend="flash"), ud.attention(**inputs, backend="blockwise"))
+
+
 def test_cpu_gradients_survive_huge_scores():
     q = torch.full((1, 1, 1, 64), 49152.0)
     v = torch.ones(1, 3, 1, 64, requires_grad=True)

@@ -33,7 +33,7 @@ class Backend(Protocol):
 def recomputes(name: str, lse: Tensor) -> bool:
     """Whether a back end's `backward`, given this LSE, would run the forward again in place of reading its result."""
     if name == "flash" and devices.describe(lse.device) is None:
-        from undivided.backends.flash.cpu import _MAX_BACKWARD_LSE
+        from undivided.backends.flash import cpu
 
-        return not lse.abs().max().item() <= _MAX_BACKWARD_LSE
+        return cpu.recomputes(lse)
     return name == "math"

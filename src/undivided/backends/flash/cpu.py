@@ -1,6 +1,5 @@
 """PyTorch's fused CPU kernel, for plain dense calls. Those whose values it would get wrong go on to `blockwise`."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -16,8 +15,6 @@ _MAX_BACKWARD_LSE = 64.0
 
 def refusals(problem: Problem) -> Iterator[str]:
     yield from limits.option_refusals(problem)
-    if problem.q.dtype not in (*limits.HALF_DTYPES, torch.float32, torch.float64):
-        yield f"takes no {problem.q.dtype}"
     if problem.packed or limits.has_lengths(problem):
         yield "takes no lengths and no packed sequences on the CPU"
     elif limits.diagonals(problem) not in ((None, None), (None, 0)):
@@ -27,25 +24,31 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def forward(problem: Problem) -> Result:
+    options = problem.options
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         _operand(problem.q),
         _operand(problem.k),
         _operand(problem.v),
         is_causal=limits.diagonals(problem) == (None, 0),
-        scale=problem.options.scale,
+        scale=options.scale,
     )
     # A row of NaN or infinite scores can come out as zeros, and then has an LSE of 0 or one that is not finite.
-    smallest, largest = lse.abs().aminmax()
-    if not (smallest.item() > 0 and largest.item() < math.inf):
+    # Just those give NaN here, which equals nothing. That takes a third of the time of reading the extremes.
+    ratio = lse.div(lse)
+    if not ratio.equal(ratio):
         exact = blockwise.forward(problem)
         return Result(exact.out, exact.lse)
-    wants_lse = problem.options.return_lse or problem.options.needs_grad
-    return tensors.result(problem, out.transpose(1, 2), lse if wants_lse else None)
+    out = out.contiguous().transpose(1, 2) if options.heads_first else out.transpose(1, 2).contiguous()
+    return Result(out, lse.contiguous() if options.return_lse or options.needs_grad else None)
+
+
+def recomputes(lse: Tensor) -> bool:
+    return not lse.abs().max().item() <= _MAX_BACKWARD_LSE
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     assert result.lse is not None
-    if not result.lse.abs().max().item() <= _MAX_BACKWARD_LSE:
+    if recomputes(result.lse):
         return blockwise.backward(problem, blockwise.forward(problem), d_out, d_lse)
     # The kernel sums gradients over tiles and grouped heads in the dtype of its inputs: 16 bits are too few.
     dtype = problem.lse_dtype
@@ -65,7 +68,7 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
 
 def _operand(x: Tensor) -> Tensor:
     """Heads first. The kernel hands rows to BLAS, which needs them dense and apart, and checks neither."""
-    strides = x.stride()
-    if strides[3] != 1 or min(strides[:3]) < x.shape[3]:
+    (batch, row, head, channel), dim = x.stride(), x.shape[3]
+    if channel != 1 or batch < dim or row < dim or head < dim:
         x = x.clone(memory_format=torch.contiguous_format)
     return x.transpose(1, 2)
