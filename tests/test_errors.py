@@ -102,10 +102,16 @@ def test_attention_varlen(change, error, message):
         ud.attention_varlen(**{"q": Z(5, 4, 8), "k": Z(9, 2, 8), "v": Z(9, 2, 8), **offsets, **change})
 
 
-def test_nested_tensors():
-    q = torch.nested.nested_tensor([Z(2, 1, 8), Z(3, 1, 8)], layout=torch.jagged)
-    with pytest.raises(TypeError, match=r"nested.*attention_varlen"):
-        ud.attention(q, q, q)
+@pytest.mark.parametrize(
+    ("function", "names", "rest"),
+    [(ud.attention, ("q", "k", "v"), ()), (ud.attention_with_cache, ("q", "k_cache", "v_cache"), (ints(1, 1),))],
+)
+@pytest.mark.parametrize("which", range(3))
+def test_nested_tensors(which, function, names, rest):
+    tensors = [Z(2, 3, 1, 8)] * 3
+    tensors[which] = torch.nested.nested_tensor([Z(2, 1, 8), Z(3, 1, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match=f"^{names[which]} must be a plain tensor, got a nested.*attention_varlen"):
+        function(*tensors, *rest)
 
 
 def test_a_compiled_call_checks_cpu_lengths_when_it_runs():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from undivided import checks
-from undivided.checks import INPUTS, INTEGERS
+from undivided.checks import INTEGERS
 from undivided.masks.mask import Mask, attach
 from undivided.problem import Problem
 from undivided.shared_arguments import Shared, with_options
@@ -124,11 +124,7 @@ def _bound(name: str, value: object, tokens: int) -> int:
 
 
 def _qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        for name, value in (("q", q), ("k", k), ("v", v)):
-            checks.tensor(name, value, INPUTS)
-    if q.is_nested:
-        raise TypeError("q must be a plain tensor, got a nested one; pass its values() to attention_varlen")
+    checks.plain_tensors(("q", "k", "v"), q, k, v)
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = (t.to(dtype) if t.dtype in _AUTOCAST else t for t in (q, k, v))
     checks.qkv_types(q, k, v)
@@ -137,9 +133,7 @@ def _qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def query_of_cache(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...]) -> Tensor:
     """As `_qkv`, but autocast must not copy a cache, so q follows the cache instead."""
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        for name, value in zip(names, (q, k, v), strict=True):
-            checks.tensor(name, value, INPUTS)
+    checks.plain_tensors(names, q, k, v)
     if (dtype := autocast_dtype(q)) is not None and q.dtype in _AUTOCAST:
         q = q.to(k.dtype if k.dtype in _AUTOCAST else dtype)
     checks.qkv_types(q, k, v)

@@ -83,6 +83,16 @@ def heads_first(layout: str) -> bool:
     return layout == "bhsd"
 
 
+def plain_tensors(names: Sequence[str], q: Tensor, k: Tensor, v: Tensor) -> None:
+    all_tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not all_tensors or q.is_nested or k.is_nested or v.is_nested:
+        for name, value in zip(names, (q, k, v), strict=True):
+            if tensor(name, value, INPUTS).is_nested:
+                raise TypeError(
+                    f"{name} must be a plain tensor, got a nested one; pass its values() to attention_varlen"
+                )
+
+
 def qkv_types(q: Tensor, k: Tensor, v: Tensor) -> None:
     dtype, device = q.dtype, q.device
     if dtype not in INPUTS:
