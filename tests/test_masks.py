@@ -161,9 +161,7 @@ def test_a_million_tokens_of_intervals_stay_linear():
         mask = (masks.documents(token // 5000) | masks.neighborhood(len(token), 9)) & masks.prefix(token[0])
         picture = str(mask).splitlines()[1:]
     assert largest.bytes <= 32 * len(token)
-    assert [row[2 * index] != "·" and row.endswith("··" * (31 - index)) for index, row in enumerate(picture)] == [
-        True
-    ] * 32
+    assert [len(row.rstrip("·")) // 2 for row in picture] == list(range(1, 33))
 
 
 @pytest.mark.parametrize(("seq", "size"), [(2**15, 2**17), (2**20, 2**27)])
@@ -206,6 +204,18 @@ def test_printing_draws_the_mask():
     long = str(masks.prefix(torch.tensor([1600]))).splitlines()[1:]
     assert long[0] == "██" * 16 + "··" * 16
     assert long[-1] == "██" * 31 + "▒▒"
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (2, 0)])
+def test_a_mask_without_pairs_has_no_picture(shape):
+    for mask in (masks.documents(zeros(*shape)), masks.documents(zeros(*shape)) & masks.prefix(zeros(shape[0]))):
+        assert str(mask) == repr(mask)
+        assert mask._repr_png_() is None
+
+
+@pytest.mark.parametrize("length", [torch.tensor(2**31 - 1, dtype=torch.int32), torch.tensor(2**40)])
+def test_a_prefix_of_any_length_can_be_drawn(length):
+    assert str(masks.prefix(length)).splitlines()[1:] == ["██" * 32] * 32
 
 
 def test_notebooks_get_a_picture():

@@ -14,6 +14,7 @@ from undivided.masks.forms import Forms
 from undivided.masks.mask import Mask, Site, Stored, size
 
 _IDS = (*INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
+_LONGEST_DRAWN_PREFIX = 2**20  # a drawing takes memory for each key, and a huge length may just mean "all"
 
 
 def intervals(starts: Tensor, ends: Tensor) -> Mask:
@@ -138,7 +139,8 @@ class _Prefix(Mask):
         return Forms(forms.pairs(key.new_zeros(()), first_row[..., None]), None)
 
     def _drawing_length(self) -> int:
-        return max([super()._drawing_length(), *(2 * self._lengths.flatten()[:1]).tolist()])
+        first = self._lengths.flatten()[:1].clamp(0, _LONGEST_DRAWN_PREFIX)
+        return max([super()._drawing_length(), *(2 * first).tolist()])
 
 
 class _Neighborhood(Mask):

@@ -64,12 +64,13 @@ class Mask:
         return f"Mask for {self._extent.describe()}"
 
     def __str__(self) -> str:
-        site = self._drawing_site()
+        if (site := self._drawing_site()) is None:
+            return repr(self)
         return "\n".join([repr(self), *pictures.text(self._forms(site), site.seq_q, site.seq_k)])
 
     def _repr_png_(self) -> bytes | None:
         site = self._drawing_site()
-        return pictures.png(self._forms(site), site.seq_q, site.seq_k)
+        return None if site is None else pictures.png(self._forms(site), site.seq_q, site.seq_k)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_kept": {}}
@@ -107,7 +108,10 @@ class Mask:
         own.check_call(own.outer, seq_q, seq_k, device)
         return Site(seq_q, seq_k, seq_k - seq_q, device)
 
-    def _drawing_site(self) -> Site:
+    def _drawing_site(self) -> Site | None:
+        """None for a mask without a single pair."""
+        if any(axis == 0 for axis in (*self._extent.outer, self._extent.seq_q, self._extent.seq_k)):
+            return None
         any_length = self._extent.seq_q is None and self._extent.seq_k is None
         return self._site(self._drawing_length() if any_length else None, None)
 

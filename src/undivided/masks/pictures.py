@@ -16,16 +16,12 @@ _PIXELS, _COLOURS = 192, bytes.fromhex("e9edf2 b5c6dc 829fc6 4e78b0 1b519a")
 
 
 def text(mask: Forms, seq_q: int, seq_k: int) -> list[str]:
-    if not seq_q or not seq_k:
-        return []
     shades = _shades(mask, seq_q, seq_k, min(seq_q, _CELLS), min(seq_k, _CELLS))
     # A character is about twice as tall as it is wide.
     return ["".join(2 * _CHARACTERS[shade] for shade in row) for row in shades]
 
 
-def png(mask: Forms, seq_q: int, seq_k: int) -> bytes | None:
-    if not seq_q or not seq_k:
-        return None
+def png(mask: Forms, seq_q: int, seq_k: int) -> bytes:
     zoom = max(_PIXELS // max(seq_q, seq_k), 1)
     height, width = min(seq_q * zoom, _PIXELS), min(seq_k * zoom, _PIXELS)
     rows = b"".join(bytes([0, *row]) for row in _shades(mask, seq_q, seq_k, height, width))  # 0: no filter
