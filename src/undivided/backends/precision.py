@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """`ops` switches autocast off too, but PyTorch's quick test for it overlooks some devices, such as MPS."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()

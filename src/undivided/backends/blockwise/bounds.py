@@ -22,9 +22,8 @@ class Bounds(NamedTuple):
     position: Tensor
     first: Tensor  # the query sees first <= key < stop
     stop: Tensor
-    padding: (
-        Tensor | None
-    )  # broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence, or whose page may be gone
+    # Broadcasts to (batch, 1, Sk, 1): keys that belong to no sequence, or whose page may be gone.
+    padding: Tensor | None
     chunk_intervals: Tensor | None  # a summary of the mask's intervals
 
 
