@@ -67,6 +67,10 @@ def names_and_metadata():
     for name in ("flash_attn.cute", "flash_attn.ops.triton.rotary", "xformers.components", "xformers.ops.swiglu_op"):
         with pytest.raises(ModuleNotFoundError, match="out of scope"):
             importlib.import_module(name)
+    for package, name in (("xformers.ops", "SwiGLU"), ("xformers", "components"), ("flash_attn", "ops")):
+        with pytest.raises(ImportError, match=f"^{package}.{name} is out of scope"):
+            exec(f"from {package} import {name}")
+        assert not hasattr(sys.modules[package], name)
 
     for name in ("flash_attn", "flash_attn_3", "xformers"):
         assert importlib.metadata.version(name.replace("_", "-")) == sys.modules[name].__version__

@@ -7,8 +7,8 @@ import importlib.util
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -47,18 +47,23 @@ _Context = importlib.metadata.DistributionFinder.Context
 
 
 class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, dot, rest = fullname.partition(".")
+    def find_spec(self, fullname: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        name = fullname.removeprefix("undivided.compat.")
+        package, dot, rest = name.partition(".")
         if package not in _ADAPTERS:
             return None
-        adapter = importlib.util.find_spec(_ADAPTERS[package] + dot + rest)
-        if adapter is None:
+        # An adapter's own names come here too, because `from xformers.ops import SwiGLU` ends in a search for one.
+        if name != fullname:
+            if PathFinder.find_spec(fullname, path):
+                return None
             # A spec that fails when it is loaded would tell those who only probe that the module exists.
             raise ModuleNotFoundError(
-                f"{fullname} is out of scope: undivided.compat.install() replaced {package} with "
+                f"{name} is out of scope: undivided.compat.install() replaced {package} with "
                 f"{_ADAPTERS[package]}, which has only its attention functions",
-                name=fullname,
+                name=name,
             )
+        adapter = importlib.util.find_spec(_ADAPTERS[package] + dot + rest)
+        assert adapter is not None
         spec = ModuleSpec(fullname, self, origin=adapter.origin, loader_state=adapter.name)
         spec.submodule_search_locations = adapter.submodule_search_locations
         return spec
