@@ -190,6 +190,21 @@ def test_unequal_shards_cannot_be_joined(worlds):
     worlds[2].run(_unshard_unequal)
 
 
+def _refuse_dtensors():
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh, q = init_device_mesh("cpu", (2,)), torch.zeros(1, 4, 2, 8)
+    spread = DTensor.from_local(q, mesh, [Shard(1)])
+    with pytest.raises(TypeError, match="q must be a plain tensor"):
+        attention(spread, spread, spread, group=mesh)
+    with pytest.raises(TypeError, match="x must be a plain tensor"):
+        unshard(spread, mesh)
+
+
+def test_a_dtensor_is_not_a_shard(worlds):
+    worlds[2].run(_refuse_dtensors)
+
+
 def _run_the_docs():
     page = (Path(__file__).parents[1] / "docs" / "distributed.md").read_text("utf-8")
     blocks, names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}

@@ -18,7 +18,8 @@ from sharded_calls import Whole, assert_same
 from targets import INTERPRETED
 from test_borrowed import H100
 from undivided import devices, dispatch, masks, ops
-from undivided.distributed import _blocks, _chunks, _heads, _masks, attention, shard
+from undivided.distributed import _blocks, _chunks, _heads, _masks, attention, shard, unshard
+from undivided.distributed._ranks import Ranks
 from worlds import in_threads
 
 BENCHMARK = str(Path(__file__).parents[1] / "benchmarks" / "ring_rank.py")
@@ -188,6 +189,16 @@ def test_a_compiled_function_leaves_the_call_to_run_eagerly():
     compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
     assert_same(compiled(*shards), layer(*shards))
     assert len(graphs) == 2  # before the call and after it
+
+
+def test_a_compiled_unshard_compares_the_ranks_eagerly(monkeypatch):
+    class Disagreeing(Ranks):
+        def gather(self, value):
+            return [value, value if torch.compiler.is_compiling() else {}]  # Dynamo fails on `all_gather_object`
+
+    monkeypatch.setenv("UNDIVIDED_CHECK", "1")
+    with pytest.raises(ValueError, match="the shape of x must be the same on every rank"):
+        torch.compile(unshard, backend="eager")(torch.zeros(1, 4), Disagreeing(0, 2))
 
 
 @pytest.mark.parametrize(("kv_heads", "traded"), [(4, True), (2, False)])

@@ -15,8 +15,14 @@ _T = TypeVar("_T")
 
 def agreed(ranks: Ranks, check: Callable[[], _T], describe: Callable[[_T], dict[str, object]]) -> _T:
     """What `check` returns. It raises if this rank's arguments are wrong."""
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if os.environ.get("UNDIVIDED_CHECK") != "1" or ranks.size == 1 or capturing:
+    if os.environ.get("UNDIVIDED_CHECK") != "1" or ranks.size == 1:
+        return check()
+    compare = torch.compiler.disable(_compared) if torch.compiler.is_compiling() else _compared
+    return compare(ranks, check, describe)
+
+
+def _compared(ranks: Ranks, check: Callable[[], _T], describe: Callable[[_T], dict[str, object]]) -> _T:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return check()
     try:
         checked = check()

@@ -91,7 +91,7 @@ def shard(x: Tensor, group: ProcessGroup | DeviceMesh | None = None) -> Tensor:
 def unshard(x: Tensor, group: ProcessGroup | DeviceMesh | None = None) -> Tensor:
     """The inverse of `shard`: every rank gets the whole sequence. A shard's gradient is the sum over the ranks."""
     ranks = ranks_of(group)
-    _agreement.agreed(ranks, lambda: _check_halves("x", _length(x), ranks.size), lambda _: _agreement.facts("x", x))
+    _agreement.agreed(ranks, lambda: _check_shard("x", x, ranks.size), lambda _: _agreement.facts("x", x))
     if ranks.size == 1:
         return x
     halves = _chunks.halves(x)
@@ -127,7 +127,8 @@ def _check_shards(q: Tensor, k: Tensor, v: Tensor, size: int) -> None:
             raise ValueError(f"{name} must have shape (batch, seq, heads, dim), got {tuple(x.shape)}")
     if q.shape[1] != k.shape[1]:
         raise ValueError(f"q and k must be shards of the same tokens, got {q.shape[1]} and {k.shape[1]} tokens")
-    _check_halves("q", q.shape[1], size)
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        _check_shard(name, x, size)
 
 
 def _length(x: object) -> int:
@@ -138,8 +139,13 @@ def _length(x: object) -> int:
     return x.shape[1]
 
 
-def _check_halves(name: str, length: int, size: int) -> None:
-    if size > 1 and length % 2:
+def _check_shard(name: str, x: Tensor, size: int) -> None:
+    length = _length(x)
+    if size == 1:
+        return
+    if hasattr(x, "to_local"):  # importing DTensor takes a second
+        raise TypeError(f"{name} must be a plain tensor as shard gives it, got a DTensor, whose shards lie otherwise")
+    if length % 2:
         raise ValueError(
             f"{name} must hold two equal chunks on axis 1, as shard gives them, got {length} tokens; "
             f"the whole length must be a multiple of {2 * size} for {size} ranks"
