@@ -116,6 +116,12 @@ def test_the_packed_forms_take_their_options_by_position():
     assert_results(fa3, fa3.flash_attn_qkvpacked_func(grouped, *tail, 8, 0, True), expected, [qkv])
 
 
+@pytest.mark.parametrize("module", [fa2, fa3])
+def test_a_scale_in_a_tensor(module):
+    qkv = randn(3, 2, 6, 4, 8)
+    assert_close(*(module.flash_attn_func(*qkv, softmax_scale=scale) for scale in (torch.tensor(0.75), 0.75)))
+
+
 def test_dropout_follows_the_generator():
     q = randn(1, 16, 2, 8)
     torch.manual_seed(1)
@@ -370,6 +376,13 @@ FLAT, TABLE = Q.flatten(0, 1), torch.ones(4, 4)
         (ValueError, "qkv", lambda: fa2.flash_attn_qkvpacked_func(Q)),
         (ValueError, "num_heads_q", lambda: fa3.flash_attn_qkvpacked_func(Q)),
         (ValueError, "qv", lambda: fa3.flash_attn_func(Q, Q, Q, qv=Q[:1])),
+        (ValueError, "v", lambda: fa3.flash_attn_func(Q, Q, Q[:, :2], qv=Q)),
+        (
+            TypeError,
+            "attention_chunk",
+            lambda: fa3.flash_attn_varlen_func(*[FLAT] * 3, CU, CU, 3, 3, attention_chunk=None),
+        ),
+        (TypeError, "scale", lambda: fa2.flash_attn_func(Q, Q, Q, softmax_scale=torch.ones((), requires_grad=True))),
         (ValueError, "seqused_q", lambda: fa3.flash_attn_varlen_func(FLAT, FLAT, FLAT, CU, CU, 3, 3, CU)),
     ],
 )

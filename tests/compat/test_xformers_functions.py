@@ -174,6 +174,11 @@ def test_dropout_output_dtype_and_autocast():
         assert ops.memory_efficient_attention(q, q, v).dtype == torch.float32
 
 
+def test_a_scale_in_a_tensor():
+    qkv = randn(3, 2, 6, 4, 8)
+    torch.testing.assert_close(*(ops.memory_efficient_attention(*qkv, scale=x) for x in (torch.tensor(0.75), 0.75)))
+
+
 def test_operators_and_the_rest_of_the_package():
     q = randn(1, 2, 40, dtype=torch.float32)
     forward, backward = op = ops.MemoryEfficientAttentionFlashAttentionOp

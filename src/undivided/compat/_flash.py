@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from undivided import checks, masks, value_checks
+from undivided import checks, masks
+from undivided.compat import _values
 
 Options = dict[str, Any]
 
@@ -23,7 +24,7 @@ def options(
         raise TypeError(f"window_size must be a pair (left, right), with -1 for no bound, got {window_size!r}")
     left, right = checks.integer("window_size[0]", window_size[0]), checks.integer("window_size[1]", window_size[1])
     return {
-        "scale": softmax_scale,
+        "scale": _values.number(softmax_scale),
         "causal": bool(causal),
         "window": None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right),
         "softcap": None if checks.number("softcap", softcap) <= 0 else softcap,
@@ -59,11 +60,6 @@ def offsets(name: str, value: object, device: torch.device) -> Tensor:
     if entries.ndim != 1 or entries.shape[0] == 0:
         raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(entries.shape)}")
     return entries
-
-
-def readable(x: Tensor) -> bool:
-    """Whether to check its values, by the rule of the public API."""
-    return not torch.compiler.is_compiling() and value_checks.may_read(x)
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import undivided as ud
 from undivided import checks
-from undivided.compat import _flash, _rotary
+from undivided.compat import _flash, _rotary, _values
 from undivided.compat._flash import Options
 
 
@@ -88,7 +88,7 @@ def cache(
     if cache_batch_idx is not None:
         rows = _flash.integers("cache_batch_idx", cache_batch_idx, batch, device)
         count = k_cache.shape[0] if table is None else table.shape[0]
-        if _flash.readable(rows) and ((rows < 0) | (rows >= count)).any():
+        if _values.readable(rows) and ((rows < 0) | (rows >= count)).any():
             raise ValueError(f"cache_batch_idx must be between 0 and {count - 1}, got {rows.tolist()}")
         table = rows[:, None] if table is None else table[rows.clamp(0, count - 1)]  # a row is one long page
     elif table is not None:
@@ -107,7 +107,7 @@ def cache(
     if cache_leftpad is not None:
         _flash.integers("cache_leftpad", cache_leftpad, batch, device)
     found = Cache(k_cache, v_cache, lengths, table, cache_leftpad)
-    if _flash.readable(lengths):
+    if _values.readable(lengths):
         _check_room(found, tokens)
     return found
 
@@ -141,30 +141,37 @@ def attend(tokens: Tokens, cache: Cache, options: Options, chunk: int = 0, max_s
         else:
             options = {**options, "mask": _flash.chunks(chunk, _capacity(k_cache, table), first_query, starts)}
     with torch.no_grad():
-        if cu_q is None and cu_k is None:
-            return ud.attention_with_cache(
-                q, k_cache, v_cache, lengths, k=k, v=v, block_table=table, kv_starts=starts, **options
-            )
-        if table is None:
-            checks.shape("k_cache", k_cache, "(batch, slots, kv heads, dim)", (tokens.batch(), *k_cache.shape[1:]))
-        rows = torch.arange(tokens.batch(), dtype=torch.int32, device=q.device)[:, None] if table is None else table
-        after = lengths if k is None else lengths + _new(tokens)
-        function: Any = ud.attention_with_cache
-        if cu_q is None:
-            options = {**options, "cache_lengths": after, "block_table": table, "kv_starts": starts}
-        elif starts is not None:
-            raise NotImplementedError("cache_leftpad must be None with cu_seqlens_q; pad q to (batch, seq, heads, dim)")
-        else:
-            function, options = ud.attention_varlen, {**options, **_flash.bounds(max_seqlen_q, None)}
-            options |= {"cu_seqlens_q": cu_q, "kv_lengths": after, "block_table": rows}
-        if k is not None:
-            # Wrong arguments must raise before the write. `explain` finds all but wrong values, and one head those.
-            if not torch.compiler.is_compiling():
-                ud.explain(q, k_cache, v_cache, **options)
-            if _flash.readable(q):
-                function(*(x[..., :1, :] for x in (q, k_cache, v_cache)), **options | {"descale": None})
-            _write(tokens, cache, rows, options.get("descale"))
-        return function(q, k_cache, v_cache, **options)
+        if cu_q is not None or cu_k is not None:
+            return _attend_packed(tokens, cache._replace(starts=starts), options, max_seqlen_q)
+        return ud.attention_with_cache(
+            q, k_cache, v_cache, lengths, k=k, v=v, block_table=table, kv_starts=starts, **options
+        )
+
+
+def _attend_packed(tokens: Tokens, cache: Cache, options: Options, max_seqlen_q: int | None) -> Any:
+    """With packed queries or new tokens, the append is a call of its own."""
+    q, k, _, cu_q, _ = tokens
+    k_cache, v_cache, lengths, table, starts = cache
+    if table is None:
+        checks.shape("k_cache", k_cache, "(batch, slots, kv heads, dim)", (tokens.batch(), *k_cache.shape[1:]))
+    rows = torch.arange(tokens.batch(), dtype=torch.int32, device=q.device)[:, None] if table is None else table
+    after = lengths if k is None else lengths + _new(tokens)
+    function: Any = ud.attention_with_cache
+    if cu_q is None:
+        options = {**options, "cache_lengths": after, "block_table": table, "kv_starts": starts}
+    elif starts is not None:
+        raise NotImplementedError("cache_leftpad must be None with cu_seqlens_q; pad q to (batch, seq, heads, dim)")
+    else:
+        function, options = ud.attention_varlen, {**options, **_flash.bounds(max_seqlen_q, None)}
+        options |= {"cu_seqlens_q": cu_q, "kv_lengths": after, "block_table": rows}
+    if k is not None:
+        # Wrong arguments must raise before the write. `explain` finds all but wrong values, and one head those.
+        if not torch.compiler.is_compiling():
+            ud.explain(q, k_cache, v_cache, **options)
+        if _values.readable(q):
+            function(*(x[..., :1, :] for x in (q, k_cache, v_cache)), **options | {"descale": None})
+        _write(tokens, cache, rows, options.get("descale"))
+    return function(q, k_cache, v_cache, **options)
 
 
 def _write(tokens: Tokens, cache: Cache, table: Tensor, descale: Any) -> None:

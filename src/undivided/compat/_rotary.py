@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from undivided import checks, quantizing
-from undivided.compat import _flash
+from undivided.compat import _flash, _values
 from undivided.problem import FP8
 
 
@@ -29,7 +29,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: 
         )
     rows, pairs = cos.shape
     inside = positions.clamp(0, rows - 1)
-    if _flash.readable(positions) and (outside := positions[inside != positions]).numel():
+    if _values.readable(positions) and (outside := positions[inside != positions]).numel():
         raise ValueError(f"{prefix}cos must have a row for position {int(outside[0])}, got {rows} rows")
 
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32

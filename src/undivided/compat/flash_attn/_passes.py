@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import undivided as ud
-from undivided.compat import _flash
+from undivided.compat import _flash, _shares
 
 _ROWS = 128  # the original rounds the length of `softmax_d` up to a multiple of this
 
@@ -63,17 +63,12 @@ def _flash_attn_backward(
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap, True, deterministic)
     options["alibi_slopes"] = None if alibi_slopes is None else alibi_slopes.detach()
     with torch.no_grad():
-        # A back end's backward needs its own forward's results. So repeat that, and differentiate the merge by hand.
-        (part, lse), pull_back, *_ = torch.func.vjp(lambda *qkv: ud.attention(*qkv, **options), q, k, v)
-        share = (lse - softmax_lse).exp().masked_fill(lse == -torch.inf, 0)
-        upstream = dout.to(lse.dtype)
-        row_sums = (upstream * out).sum(-1).mT
-        d_part = (upstream * share.mT[..., None]).to(part.dtype)
-        # The kernel subtracts d_part.part, with d_part as rounded, from this gradient of the LSE.
-        d_lse = (d_part.to(lse.dtype) * part).sum(-1).mT - share * row_sums
-        for target, gradient in zip((dq, dk, dv), pull_back((d_part, d_lse)), strict=True):
+        own, pull_back, *_ = torch.func.vjp(lambda *qkv: ud.attention(*qkv, **options), q, k, v)
+        gradients = pull_back(_shares.upstream(dout, out, softmax_lse, *own))
+        for target, gradient in zip((dq, dk, dv), gradients, strict=True):
             if target is not None:
                 target.copy_(gradient)
+        row_sums = (dout.to(own[1].dtype) * out).sum(-1).mT
     return F.pad(row_sums, (0, -q.shape[1] % _ROWS))
 
 

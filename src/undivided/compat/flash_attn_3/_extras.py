@@ -71,8 +71,18 @@ def _alternate(even: Tensor, odd: Tensor) -> Tensor:
     return torch.stack([even, odd], 1).flatten()
 
 
-def joined_queries(q: Tensor, qv: Tensor, v: Tensor) -> Tensor:
+def joined(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor]:
     """qv.v + q.k is one product of [qv, q] with [v, k], whose head size also gives the original's default scale."""
+    return _joined_queries(q, qv, v), _joined_keys(k, v)
+
+
+def _joined_keys(k: Tensor, v: Tensor) -> Tensor:
+    checks.tensor("v", v, (k.dtype,), k.device)
+    checks.shape("v", v, "of k with any head size", (*k.shape[:-1], v.shape[-1]))
+    return torch.cat([v, k], -1)
+
+
+def _joined_queries(q: Tensor, qv: Tensor, v: Tensor) -> Tensor:
     if q.dtype is FP8 or v.dtype is FP8:
         raise NotImplementedError(f"qv must be None with {FP8} tensors")
     checks.tensor("qv", qv, (q.dtype,), q.device)
@@ -82,7 +92,7 @@ def joined_queries(q: Tensor, qv: Tensor, v: Tensor) -> Tensor:
 
 def latent(tokens: Tokens, cache: Cache, qv: Tensor) -> tuple[Tokens, Cache]:
     """A cache cannot be joined by a copy, but latent attention keeps its two parts side by side anyway."""
-    q, k, v = joined_queries(tokens.q, qv, cache.v), cache.k, cache.v
+    q, k, v = _joined_queries(tokens.q, qv, cache.v), cache.k, cache.v
     adjacent = k.data_ptr() == v.data_ptr() + v.shape[3] * v.itemsize and k.stride() == v.stride() and v.stride(3) == 1
     if not adjacent or k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
         raise NotImplementedError(
@@ -90,5 +100,5 @@ def latent(tokens: Tokens, cache: Cache, qv: Tensor) -> tuple[Tokens, Cache]:
             "got caches that lie otherwise"
         )
     both = v.as_strided((*v.shape[:3], v.shape[3] + k.shape[3]), v.stride())
-    new = None if tokens.k is None or tokens.v is None else torch.cat([tokens.v, tokens.k], -1)
+    new = None if tokens.k is None or tokens.v is None else _joined_keys(tokens.k, tokens.v)
     return Tokens(q, new, *tokens[2:]), Cache(both, *cache[1:])

@@ -46,7 +46,7 @@ def flash_attn_func(
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
     if qv is not None:
-        q, k = _extras.joined_queries(q, qv, v), torch.cat([v, k], -1)
+        q, k = _extras.joined(q, k, v, qv)
     if checks.integer("attention_chunk", attention_chunk) > 0:
         zero = torch.zeros(1, dtype=torch.int32, device=q.device)
         options["mask"] = _flash.chunks(attention_chunk, k.shape[1], zero + k.shape[1] - q.shape[1], zero)
@@ -100,12 +100,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over packed (tokens, heads, dim). Only the first `seqused_*` tokens of each sequence count."""
-    if attention_chunk > 0:
+    if checks.integer("attention_chunk", attention_chunk) > 0:
         raise NotImplementedError(f"attention_chunk must be 0 for packed sequences, got {attention_chunk}")
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
     if qv is not None:
-        q, k = _extras.joined_queries(q, qv, v), torch.cat([v, k], -1)
+        q, k = _extras.joined(q, k, v, qv)
     options |= _flash.bounds(max_seqlen_q, max_seqlen_k)
     options |= _extras.sequences(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, options["descale"], q.device)
     return ud.attention_varlen(q, k, v, **options)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from undivided import checks, masks, value_checks
+from undivided import checks, masks
+from undivided.compat import _values
 
 _HIDING = -10000.0  # the default
 _FLAGS = (*checks.INTEGERS, torch.bool)
@@ -50,7 +51,7 @@ def _lengths(mask: Tensor, batch: int, seq: int, total: int) -> Tensor:
     if mask.shape[0] == batch:
         return mask
     # The CPU provider passes over the offsets and CUDA's efficient kernel follows them. Only on these do they agree.
-    if not torch.compiler.is_compiling() and value_checks.may_read(mask):
+    if _values.readable(mask):
         rows = [row * length for length in (seq, total) for row in range(batch + 1)]
         if (offsets := mask[batch:].tolist()) != rows:
             raise ValueError(

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import undivided as ud
-from undivided import checks, value_checks
+from undivided import checks
+from undivided.compat import _flash, _values
 from undivided.compat.paddle._additive import attend
 
 _LSE_MULTIPLE = 16
@@ -102,7 +103,7 @@ class _Packing:
         self.offsets, self.tokens, self.batch = offsets, len(x), len(offsets) - 1
         self.longest = checks.integer(f"max_seqlen_{side}", longest)
         self.equal = self.tokens == self.batch * longest
-        if not torch.compiler.is_compiling() and value_checks.may_read(offsets):
+        if _values.readable(offsets):
             lengths = offsets.diff()
             if offsets[0] != 0 or offsets[-1] != len(x) or lengths.min() < 0 or lengths.max() > longest:
                 raise ValueError(
@@ -126,7 +127,5 @@ class _Packing:
         rows = x.flatten(0, 1)
         if self.equal:
             return rows
-        token = torch.arange(self.tokens, device=x.device)
-        sequence = torch.searchsorted(self.offsets[1:-1].long().contiguous(), token, right=True)
-        row = sequence * self.longest + token - self.offsets[sequence]
-        return rows.index_select(0, row.clamp(0, len(rows) - 1))
+        sequence, place, _ = _flash.locate(self.offsets, self.tokens)
+        return rows.index_select(0, (sequence * self.longest + place).clamp(0, len(rows) - 1))

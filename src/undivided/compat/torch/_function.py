@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import undivided as ud
+from undivided.compat import _values
 
 _Causal = bool | Literal["top_left"]
 
@@ -37,8 +38,7 @@ def scaled_dot_product_attention(
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         _check_input(name, x, query)
-    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:  # PyTorch reads it as a number too
-        scale = float(scale)
+    scale = _values.number(scale)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     dropout = dropout_p if dropout_p < 1 else 0.0

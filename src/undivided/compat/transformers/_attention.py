@@ -66,9 +66,7 @@ def attend(
         mask, bias = _dense(attention_mask, bias)
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if not isinstance(cu_seq_lens_q, Tensor) or not isinstance(cu_seq_lens_k, Tensor):
-            got = f"{type(cu_seq_lens_q).__name__} and {type(cu_seq_lens_k).__name__}"
-            raise TypeError(f"cu_seq_lens_q and cu_seq_lens_k must both be tensors or both None, got {got}")
+        offsets = _offsets(cu_seq_lens_q, cu_seq_lens_k)
         if mask is not None:
             raise ValueError("cu_seq_lens_q must be None with a boolean attention_mask of four axes, got offsets")
         if plan.window != (None, None) and shape[2] != shape[3] and attention_mask is not None:
@@ -78,16 +76,20 @@ def attend(
             )
         if plan.mask is None and not plan.positions and bias is None:
             tokens = [x.flatten(0, 1) for x in (q, k, v)]
-            offsets = [x.to(q.device) for x in (cu_seq_lens_q, cu_seq_lens_k)]
-            out = ud.attention_varlen(*tokens, *offsets, window=plan.window, **options)
+            out = ud.attention_varlen(*tokens, *[x.to(q.device) for x in offsets], window=plan.window, **options)
             return out.unflatten(0, q.shape[:2]), None
-        plan = _packing.by_offsets(plan, cu_seq_lens_q, cu_seq_lens_k)
+        plan = _packing.by_offsets(plan, *offsets)
     else:
         plan = _packing.by_positions(plan, position_ids)
-    options |= plan.positions
-    return ud.attention(
-        q, k, v, window=plan.window, mask=plan.mask if mask is None else mask, bias=bias, **options
-    ), None
+    options |= {"window": plan.window, "mask": plan.mask if mask is None else mask, "bias": bias, **plan.positions}
+    return ud.attention(q, k, v, **options), None
+
+
+def _offsets(of_q: object, of_k: object) -> tuple[Tensor, Tensor]:
+    if not isinstance(of_q, Tensor) or not isinstance(of_k, Tensor):
+        got = f"{type(of_q).__name__} and {type(of_k).__name__}"
+        raise TypeError(f"cu_seq_lens_q and cu_seq_lens_k must both be tensors or both None, got {got}")
+    return of_q, of_k
 
 
 def _checked(plan: Plan, shape: tuple[int, int, int, int]) -> Plan:

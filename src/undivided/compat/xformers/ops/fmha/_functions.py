@@ -7,6 +7,7 @@ from torch import Tensor
 
 import undivided as ud
 from undivided import checks
+from undivided.compat import _shares
 from undivided.compat.xformers.ops.fmha import _inputs, _operators
 from undivided.compat.xformers.ops.fmha._inputs import Inputs
 from undivided.compat.xformers.ops.fmha._layouts import attend
@@ -101,13 +102,8 @@ def memory_efficient_attention_backward(
         q, k, v = (_detached(x).requires_grad_() for x in (query, key, value))
         own_out, own_lse = attend(Inputs(q, k, v, attn_bias, p, scale), return_lse=True)
     with torch.no_grad():
-        # The whole's weights are this call's times `share`. Its softmax subtracts grad . output where this call's
-        # subtracts d_out . own_out, and a gradient on the LSE makes up the difference.
-        share = (own_lse - lse).exp().masked_fill(own_lse == -torch.inf, 0)
-        weighted = grad * share.movedim(-1, 1).reshape(*grad.shape[:-1], 1)
-        d_out = weighted.to(own_out.dtype)
-        d_lse = (d_out.to(weighted.dtype) * own_out - weighted * output).sum(-1).movedim(1, -1).reshape(own_lse.shape)
-    dq, dk, dv = torch.autograd.grad((own_out, own_lse), (q, k, v), (d_out, d_lse.to(own_lse.dtype)))
+        upstream = _shares.upstream(grad, output, lse, own_out, own_lse)
+    dq, dk, dv = torch.autograd.grad((own_out, own_lse), (q, k, v), upstream)
     return dq, dk, dv
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import undivided as ud
+from undivided.compat import _values
 from undivided.compat.xformers.ops.fmha import _inputs
 from undivided.compat.xformers.ops.fmha._inputs import Inputs
 from undivided.compat.xformers.ops.fmha._whole import AttentionBias
@@ -26,10 +27,11 @@ def attend(call: Inputs, return_lse: bool) -> tuple[Tensor, Any]:
 def _any_layout(call: Inputs, return_lse: bool) -> tuple[Tensor, Any]:
     q, k, v, bias = call.query, call.key, call.value, _inputs.tensor_of(call.attn_bias)
     function = call.attn_bias._attend if isinstance(call.attn_bias, AttentionBias) else ud.attention
+    scale = _values.number(call.scale)
 
     def heads(q: Tensor, k: Tensor, v: Tensor, bias: "Tensor | None") -> tuple[Tensor, Any]:  # torch 2.9 traces no `|`
         options: dict[str, Any] = {} if bias is None else {"bias": bias}
-        result = function(q, k, v, dropout=call.p, scale=call.scale, return_lse=return_lse, **options)
+        result = function(q, k, v, dropout=call.p, scale=scale, return_lse=return_lse, **options)
         return result if return_lse else (result, None)
 
     if bias is not None:
