@@ -39,6 +39,7 @@ CHORES |= {
 def launches_for_query_rows(monkeypatch):
     """Lets the smallest call do its chores in the background, and lists the launches that are made instead."""
     monkeypatch.setattr(gradients, "_WAVES_FOR_CHORES", 0)
+    monkeypatch.setattr(gradients, "_SHORT", 0)
     launches, launch = [], gradients.launch
     monkeypatch.setattr(gradients, "launch", lambda config, *rest: (launches.append(config), launch(config, *rest)))
     return launches

@@ -2,11 +2,23 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from undivided.backends.hopper.configs import SHARED_LIMIT, Backward, QueryRows, round_up
 from undivided.backends.hopper.kinds import DTYPE_NAMES, Kind, block_widths, constants
 from undivided.problem import Options
+
+
+class _Buffers(NamedTuple):
+    stages: int = 2
+    x_buffers: int = 1
+    chore_depth: int = 0
+
+
+# The best first.
+_BUFFERING = [_Buffers(stages=3), _Buffers()]
+_FUSED_BUFFERING = [_Buffers(x_buffers=2), _Buffers()]
+_CHORE_BUFFERING = [_Buffers(x_buffers=2, chore_depth=2), _Buffers(chore_depth=8), _Buffers(chore_depth=4)]
 
 
 @functools.lru_cache(1024)
@@ -36,24 +48,23 @@ def query_rows(kind: Kind, finish: bool) -> QueryRows:
     )
 
 
-def _fused_buffering(kind: Kind, options: Options) -> list[tuple[int, int, int]]:
-    """Stages, X buffers and the depth of the chores' queues, the best first."""
-    planner_spills = kind.packed and (kind.alibi or options.dropout)
-    return ([] if planner_spills else [(2, 2, 2), (2, 1, 8), (2, 1, 4)]) + [(2, 2, 0), (2, 1, 0)]
-
-
 def _fitting(kind: Kind, options: Options, widths: list[int], **flags: Any) -> Iterator[Backward]:
-    fields = constants(kind._replace(sinks=False), options)  # sinks are in the saved statistics
-    # Of a consumer's registers, each option needs some for itself.
-    many = sum(bool(fields[name]) for name in ("masked", "bias_bits", "softcap", "alibi", "dropout")) > 2
-    spills = (fields["prescale"] and not kind.bias_bits) or (
-        flags.get("dbias_bits") and (options.dropout or kind.bias_bits == 32)
-    )
-    buffering = _fused_buffering(kind, options) if flags.get("fused") else [(3, 1, 0), (2, 1, 0)]
-    for width in widths:
-        # Packing a block for its second product takes some too.
-        registers = 184 if many or spills else 208 if width <= 48 else 192
-        for stages, x_buffers, depth in buffering:
-            config = Backward(**fields, **flags, block=width, stages=stages, x_buffers=x_buffers, chore_depth=depth)
-            if config.shared_bytes <= SHARED_LIMIT and config.registers <= registers:
-                yield config
+    fields = constants(kind._replace(sinks=False), options) | flags  # sinks are in the saved statistics
+    buffering = _fused_buffering(kind, options) if flags.get("fused") else _BUFFERING
+    configs = (Backward(**fields, **buffers._asdict(), block=width) for width in widths for buffers in buffering)
+    return (c for c in configs if c.shared_bytes <= SHARED_LIMIT and c.registers <= _registers_for_results(c))
+
+
+def _fused_buffering(kind: Kind, options: Options) -> list[_Buffers]:
+    planner_would_spill = kind.packed and (kind.alibi or options.dropout)  # beside the chores it has 24 registers
+    return _FUSED_BUFFERING if planner_would_spill else _CHORE_BUFFERING + _FUSED_BUFFERING
+
+
+def _registers_for_results(config: Backward) -> int:
+    """What a consumer can spare without a spill. Options take some, and so does packing a block for a product."""
+    option_count = config.masked + bool(config.bias_bits) + config.softcap + config.alibi + config.dropout
+    scales_apart = config.prescale and not config.bias_bits
+    has_dear_bias_gradient = config.want_dbias and (config.dropout or config.bias_bits == 32)
+    if option_count > 2 or scales_apart or has_dear_bias_gradient:
+        return 184
+    return 208 if config.block <= 48 else 192

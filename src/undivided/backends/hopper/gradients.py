@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from undivided.backends import sums
+from undivided.backends import gradients
 from undivided.backends.hopper import backward_tiles
 from undivided.backends.hopper.arguments import address, addressable, rows, tensor_map
 from undivided.backends.hopper.bias_gradients import BiasGradient
@@ -16,6 +16,7 @@ from undivided.problem import Gradients, Problem, Result
 
 _WAVES_FOR_CHORES = 5  # the first wave waits for its chores, and the last wave's are done after it
 _MOST_QUERIES_PER_KEY = 2  # for chores, which are shared out by tiles of keys
+_SHORT = 1024  # keys, up to which a causal pass over large heads is itself bound by memory
 _NO_BIAS_GRADIENT = bytes(88)
 _QUERY_ROWS = struct.Struct("3P2If4x")
 _PROGRESS = struct.Struct("P2i24x")  # padded to the alignment of the `Call` that follows
@@ -35,8 +36,8 @@ class _Backward:
         self.d_lse = None if d_lse is None else d_lse.contiguous()
         self.passes = backward_tiles.passes(self.call.kind, problem.options)
         self.parts = self.parts_of_group()
-        self.dq = _new_gradient(self.q, 1)
-        self.dk, self.dv = _new_gradient(self.k, self.parts), _new_gradient(self.v, self.parts)
+        self.dq = gradients.new_gradient(self.q, self.q.shape[2])
+        self.dk, self.dv = (gradients.new_gradient(x, x.shape[2] * self.parts) for x in (self.k, self.v))
         self.delta = problem.new_lse()
         fused = self.passes[0].fused
         self.dq_sum = self.delta.new_empty((*self.delta.shape, round_up(self.q.shape[3], 64))) if fused else None
@@ -52,7 +53,7 @@ class _Backward:
             self.run_pass(config, self.call.tiles(self.dk if config.by_keys else self.dq, config.tile_rows))
         if self.dq_sum is not None and self.progress is None:
             self.run_query_rows(finish=True)
-        dk, dv = (sums.over_parts(x, self.parts) for x in (self.dk, self.dv))
+        dk, dv = (gradients.over_parts(x, self.parts) for x in (self.dk, self.dv))
         return Gradients(self.dq, dk, dv, self.bias_gradient(), self.sinks_gradient())
 
     def parts_of_group(self) -> int:
@@ -60,13 +61,14 @@ class _Backward:
         call, group = self.call, self.q.shape[2] // self.k.shape[2]
         if call.mask and call.mask.forms.size(1) > 1:
             return group
-        return sums.parts_of_group(group, call.tiles(self.k, Backward.tile_rows), call.sms)
+        return gradients.parts_of_group(group, call.tiles(self.k, Backward.tile_rows), call.sms)
 
     def new_progress(self) -> Tensor | None:
         """`Progress` in chores.cuh, or None if there is too little work on the tensor cores to hide the chores."""
         call, seq_q, seq_k = self.call, self.q.shape[1], self.k.shape[1]
         has_few_tiles = call.tiles(self.dk, Backward.tile_rows) < _WAVES_FOR_CHORES * call.sms
-        if has_few_tiles or seq_q > _MOST_QUERIES_PER_KEY * seq_k:
+        is_short_triangle = self.problem.options.right is not None and seq_k <= _SHORT and self.q.shape[3] > 64
+        if has_few_tiles or is_short_triangle or seq_q > _MOST_QUERIES_PER_KEY * seq_k:
             return None
         units = (call.sequences + 2 * call.kind.packed) * self.dk.shape[2]
         return self.delta.new_zeros((1 + units, 2), dtype=torch.int32)
@@ -114,12 +116,4 @@ class _Backward:
         # A query that saw no key has only the sink, and may have anything as its d_out.
         blind = self.stats[..., 1] == torch.inf
         delta = torch.where(blind, 0 if self.d_lse is None else -self.d_lse, self.delta)
-        return sums.sinks_gradient(logits, self.lse, delta).to(sinks.dtype)
-
-
-def _new_gradient(tensor: Tensor, parts: int) -> Tensor:
-    """With `parts` heads for each of the tensor's, and in its layout, which spares autograd a copy."""
-    batch, seq, heads, dim = tensor.shape
-    if tensor.stride(2) > tensor.stride(1):
-        return tensor.new_empty((batch, heads * parts, seq, dim)).transpose(1, 2)
-    return tensor.new_empty((batch, seq, heads * parts, dim))
+        return gradients.sinks_gradient(logits, self.lse, delta).to(sinks.dtype)

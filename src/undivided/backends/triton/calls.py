@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from undivided import devices
-from undivided.backends import dropout
+from undivided.backends import dropout, gradients
 from undivided.backends.broadcasting import collapse, flat_batch, steps
 from undivided.backends.precision import cast_bias
 from undivided.backends.triton.arguments import NO_FLOATS, NO_INTS, NO_LONGS, Batch, Bias, Grid, PerHead, Rows, Scoring
@@ -77,11 +77,7 @@ def output_rows(tensor: Tensor) -> Rows:
 
 
 def new_gradient(like: Tensor, heads: int) -> Tensor:
-    """In the input's layout, which spares autograd a copy."""
-    batch, seq, _, dim = like.shape
-    if like.stride(2) > like.stride(1) or heads * dim >= _MOST_ROW_STRIDE:
-        return like.new_empty((batch, heads, seq, dim)).transpose(1, 2)
-    return like.new_empty((batch, seq, heads, dim))
+    return gradients.new_gradient(like, heads, heads_first=heads * like.shape[3] >= _MOST_ROW_STRIDE)
 
 
 def per_head(tensor: Tensor | None, absent: Tensor) -> PerHead:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from undivided.backends import sums
+from undivided.backends import gradients
 from undivided.backends.triton import calls, mask_plans, tiles
 from undivided.backends.triton.arguments import NO_FLOATS, Backward, BiasGradient, Call, Grid
 from undivided.backends.triton.calls import Machine, ceil_div
@@ -63,7 +63,7 @@ class _Backward:
             grid = calls.grid_of(problem, batch, config, batch.group // parts, self.machine)
             self.run_pass(config, grid, dk, dv, target)
 
-        dk, dv = (sums.over_parts(x, parts) for x in (dk, dv))
+        dk, dv = (gradients.over_parts(x, parts) for x in (dk, dv))
         if bias is not None and d_bias is not None:
             d_bias = d_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous()
         return Gradients(dq, dk, dv, d_bias, self.sinks_gradient())
@@ -76,7 +76,7 @@ class _Backward:
     def parts_of_group(self, config: Config) -> int:
         batch, seq_k, kv_heads, _ = self.problem.k.shape
         key_tiles = batch * kv_heads * ceil_div(seq_k, config.tiles.rows)
-        return sums.parts_of_group(self.call.batch.group, key_tiles, self.machine.multiprocessors)
+        return gradients.parts_of_group(self.call.batch.group, key_tiles, self.machine.multiprocessors)
 
     def run_pass(self, config: Config, grid: Grid, dx: Tensor, dv: Tensor, d_bias: BiasGradient) -> None:
         dx_rows, dv_rows = calls.output_rows(dx), calls.output_rows(dv)
@@ -109,4 +109,4 @@ class _Backward:
         sinks = self.problem.sinks
         if sinks is None or not sinks.requires_grad:
             return None
-        return sums.sinks_gradient(self.call.scoring.sinks, self.lse, self.summary[..., 1]).to(sinks.dtype)
+        return gradients.sinks_gradient(self.call.scoring.sinks, self.lse, self.summary[..., 1]).to(sinks.dtype)

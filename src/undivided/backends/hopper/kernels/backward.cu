@@ -70,8 +70,8 @@ class Consumer {
       if constexpr (WANT_DV) write(arguments.dv, dv, 1);
       if (FUSED && X_BUFFERS > 1) finish_dq(previous);
     }
-    if (FUSED) settle_previous_tile();
     if constexpr (CHORES) help_to_finish();
+    else if (FUSED) await_stores_read();
   }
 
  private:
@@ -254,12 +254,13 @@ class Consumer {
 
   DEVICE void settle_previous_tile() {
     await_stores();
-    shared.summed[(count - 1) % 2].arrive(CHORES && count > 0);
+    shared.summed[(count - 1) % 2].arrive(count > 0);
   }
 
-  // The buffer that staged this warp's dQ is free now.
+  // With the buffer that staged this warp's dQ as its queue.
   DEVICE void help_to_finish() {
     using Queue = LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>;
+    settle_previous_tile();
     __syncwarp();
     arguments.chores().run<true>(reinterpret_cast<Queue&>(shared.dq[warp]));
   }

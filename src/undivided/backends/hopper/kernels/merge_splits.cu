@@ -55,19 +55,27 @@ DEVICE void write(const Arguments& arguments, const Running& total, Place at) {
   }
 }
 
-// Only a sequence with queries has a record.
-DEVICE bool is_split(const Call& call, int index) {
-  Span queries = span_of(call.batch, call.batch.cu_seqlens_q, call.batch.seq_q, index);
-  return queries.count > 0 && call.splits.records[index].y > 1;
-}
+// What the forward kernel did with a sequence. Only one with queries has a record.
+struct Record {
+  Span queries;
+  int first_slot = 0, chunks = 1;
+
+  DEVICE Record(const Call& call, int index)
+      : queries(span_of(call.batch, call.batch.cu_seqlens_q, call.batch.seq_q, index)) {
+    if (queries.count == 0) return;
+    int2 saved = call.splits.records[index];
+    first_slot = saved.x;
+    chunks = saved.y;
+  }
+};
 
 DEVICE void merge(const Arguments& arguments, int index, int head) {
   __shared__ alignas(Running) char memory[sizeof(Running) * THREADS];
   Running* of_threads = reinterpret_cast<Running*>(memory);
   const Call& call = arguments.call;
   int warp = threadIdx.x / WARP;
-  Span queries = span_of(call.batch, call.batch.cu_seqlens_q, call.batch.seq_q, index);
-  auto [first_slot, chunks] = call.splits.records[index];
+  auto [queries, first_slot, chunks] = Record(call, index);
+  if (chunks == 1) return;
   for (int query = 0; query < min(queries.count, TILE_SPAN); ++query) {
     Running total;
     int written = query < call.splits.most_queries ? chunks : 0;  // the rest is padding
@@ -93,8 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
   // Often nothing is split, which one trip to memory then tells.
   bool has_work = false;
   for (u32 job = blockIdx.x + threadIdx.x * gridDim.x; job < jobs; job += THREADS * gridDim.x)
-    has_work |= is_split(call, job / heads);
+    has_work |= Record(call, job / heads).chunks > 1;
   if (!__syncthreads_or(has_work)) return;
-  for (u32 job = blockIdx.x; job < jobs; job += gridDim.x)
-    if (is_split(call, job / heads)) merge(arguments, job / heads, job % heads);
+  for (u32 job = blockIdx.x; job < jobs; job += gridDim.x) merge(arguments, job / heads, job % heads);
 }

@@ -1,9 +1,17 @@
-"""The sums that follow the backward kernels of `hopper` and `triton`: over the parts of a group, and for the sinks."""
+"""What `hopper` and `triton` both do on the host around their backward kernels."""
 
 import torch
 from torch import Tensor
 
 _WAVES = 3  # of tiles over the SMs, for the load to even out
+
+
+def new_gradient(like: Tensor, heads: int, heads_first: bool = False) -> Tensor:
+    """Unless `heads_first`, in the input's layout, which spares autograd a copy."""
+    batch, seq, _, dim = like.shape
+    if heads_first or like.stride(2) > like.stride(1):
+        return like.new_empty((batch, heads, seq, dim)).transpose(1, 2)
+    return like.new_empty((batch, seq, heads, dim))
 
 
 def parts_of_group(group: int, key_tiles: int, multiprocessors: int) -> int:
