@@ -75,6 +75,8 @@ def pattern(name, keys, dtype):
         "rising": j / 2,  # each tile dwarfs all before it
         "creeping": j / 32,  # too slowly for a kernel that rescales lazily to do so in every tile
         "falling": -j / 2,
+        "cliffs": 300 - j // 128 * 100,  # by more than the range of fp32
+        "crossing": 1200 - j // 128 * 100,  # where a kernel begins to treat scores as huge
         "spikes": torch.where(j % 197 == 150, j / 8, j.sin()),
         "negative": j.sin() - 200,
         "huge": (2.0**12 if dtype == torch.float16 else 2.0**30) * (1 - j % 3 / 4),  # many keys tie for the maximum

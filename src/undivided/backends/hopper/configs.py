@@ -148,6 +148,11 @@ class Forward(Attention):
         return self.q_buffers == 2 and self.pack == 1 and self.halves == 1 and not (self.split or self.bias_bits)
 
     @property
+    def rounded_sums(self) -> bool:
+        """With larger heads the tensor cores have no time to spare."""
+        return self.fp8_mma and self.dim_v <= 128
+
+    @property
     def threads(self) -> int:
         return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + self.fp8_cache)
 
@@ -162,17 +167,21 @@ class Forward(Attention):
         if self.fp8_mma:
             stage = _matrix_bytes(self.block_k, depth) + _matrix_bytes(self.dim_v, self.block_k, 8)
         bias = self.bias_stages * _matrix_bytes(self.block_q, self.block_k, self.bias_bits)
-        slack = 1024 * (self.bias_bits > 0 and not self.fp8_cache)  # to align the bias after the empty arrays
-        return round_up(self.q_buffers * queries + self.stages * stage + bias + slack + _SHARED_FOR_BARRIERS, 1024)
+        # The bias and the ones come after empty arrays, and must be aligned again.
+        slack = 1024 * ((self.bias_bits > 0 and not self.fp8_cache) or self.rounded_sums)
+        buffers = self.q_buffers * queries + self.stages * stage + bias + 1024 * self.rounded_sums
+        return round_up(buffers + slack + _SHARED_FOR_BARRIERS, 1024)
 
     @property
     def widths(self) -> set[int]:
-        return {self.block_k, self.dim_v // self.halves}
+        return {self.block_k, self.dim_v // self.halves} | ({8} if self.rounded_sums else set())
 
     @property
     def derived(self) -> dict[str, int]:
         listed = self.masked and self.block_q == 128  # the height of a plan's tiles
-        return {"listed": listed, "halves": self.halves, "staged": self.staged, "reads_once": self.reads_once}
+        return {"listed": listed} | {
+            name: getattr(self, name) for name in ("halves", "staged", "reads_once", "rounded_sums")
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

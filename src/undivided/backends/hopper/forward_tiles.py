@@ -14,6 +14,7 @@ _TWO_GROUPS, _THREE_GROUPS = 2 * GROUP_ROWS, 3 * GROUP_ROWS  # heights of tiles
 _MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
 _FEW_KEYS = 256
 _PROMPT_KEYS = 80  # one block, for the 77 tokens that diffusion models attend to
+_WIDE_CACHE = 256  # channels of K and V, from which two blocks of 64 keys keep memory busy
 _WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
 
 
@@ -29,14 +30,27 @@ class Sizes(NamedTuple):
     sms: int = 1
 
 
+class _Buffers(NamedTuple):
+    stages: int
+    q_buffers: int
+    bias_stages: int = 1
+
+
 class _ThirdGroup(NamedTuple):
     width: int  # of the blocks that its registers allow
     gain: float  # in speed, where nothing is wasted
     least_causal_length: int
 
 
+# Each list of choices has the best first.
+_TWO_STAGES = [_Buffers(2, 2), _Buffers(2, 1)]
+_BUFFERING = [_Buffers(3, 2), *_TWO_STAGES]
+_BIAS_BUFFERING = [_Buffers(3, 1, bias_stages=2), _Buffers(2, 1, bias_stages=2), _Buffers(2, 1)]
+_FP8_BUFFERING = [_Buffers(3, 2), _Buffers(3, 1), _Buffers(2, 1)]
+_LATENT_BUFFERING = [_Buffers(4, 1), _Buffers(3, 1)]  # a block is held until the next one's scores are done
+
 # By the largest head size.
-_THIRD_GROUP = {64: _ThirdGroup(128, 1.19, 2048), 96: _ThirdGroup(96, 1.085, 2048), 128: _ThirdGroup(64, 1.07, 6000)}
+_THIRD_GROUP = {64: _ThirdGroup(128, 1.19, 1536), 96: _ThirdGroup(96, 1.085, 2048), 128: _ThirdGroup(64, 1.07, 6000)}
 
 
 @functools.lru_cache(1024)
@@ -46,16 +60,19 @@ def choose(kind: Kind, options: Options, sizes: Sizes) -> Forward:
     if not shape and _takes_fp8_tensor_cores(kind, options):
         fields |= {"fp8_mma": True, "fp8_cache": False, "prescale": False, "dim": round_up(kind.dim, 32)}
         # The products are so quick that a step's fixed costs tell, so blocks are as wide as the registers allow.
-        return _first_that_fits(fields, [224 if kind.dim_v <= 128 else 128], [(3, 2, 1), (3, 1, 1), (2, 1, 1)])
+        return _first_that_fits(fields, [224 if kind.dim_v <= 128 else 128], _FP8_BUFFERING)
     widths = block_widths(kind, 128 if kind.dim_v <= 128 else 96 if kind.dim_v <= 192 else 64)
     if kind.fp8_cache or max(kind.dim, kind.dim_v) > _WIDEST_HEAD:
         fields["block_q"] = GROUP_ROWS  # the other warpgroup widens the cache, or takes half of the output
+    elif shape.get("block_q") == GROUP_ROWS and shape["split"] and kind.dim + kind.dim_v >= _WIDE_CACHE:
+        # With little in flight, the SMs finish close together. Pages take longer to arrive, and keep a third stage.
+        return _first_that_fits(fields, [64], _BUFFERING if sizes.page else _TWO_STAGES, sizes.page)
     elif not shape and _has_few_keys(kind, options, sizes):
         # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
         is_narrow = max(kind.dim, kind.dim_v) <= 64
         width = _PROMPT_KEYS if sizes.seq_k <= _PROMPT_KEYS else 128 if is_narrow else 64
         fields["block_q"] = _THREE_GROUPS if is_narrow and _third_group_pays(kind, options, sizes) else _TWO_GROUPS
-        return _first_that_fits(fields, [width], [(3, 3, 1)])
+        return _first_that_fits(fields, [width], [_Buffers(3, 3)])
     elif not shape and _third_group_pays(kind, options, sizes):
         fields["block_q"], widths = _THREE_GROUPS, block_widths(kind, _third_group(kind).width)
     if kind.dim_v > _WIDEST_HEAD:
@@ -69,30 +86,21 @@ def merge_splits(config: Forward) -> MergeSplits:
     return MergeSplits(**shared, dim=0)
 
 
-def _buffering(kind: Kind, block_q: int) -> list[tuple[int, int, int]]:
-    """Stages, Q buffers and bias stages, the best first. Steps with little to compute need a third stage."""
+def _buffering(kind: Kind, block_q: int) -> list[_Buffers]:
+    """Steps with little to compute need a third stage."""
     if kind.v_in_k:
-        return [(4, 1, 1), (3, 1, 1)]  # a block is held until the next one's scores are done
+        return _LATENT_BUFFERING
     is_narrow = max(kind.dim, kind.dim_v) <= 64 or block_q == _THREE_GROUPS
-    deep, *others = [(3, 1, 2), (2, 1, 2), (2, 1, 1)] if kind.bias_bits else [(3, 2, 1), (2, 2, 1), (2, 1, 1)]
+    deep, *others = _BIAS_BUFFERING if kind.bias_bits else _BUFFERING
     wants_depth = is_narrow or (block_q == GROUP_ROWS and not kind.bias_bits)
     return [deep, *others] if wants_depth and not kind.fp8_cache else others  # FP8 has stages of its own too
 
 
-def _first_that_fits(
-    fields: dict[str, Any], widths: list[int], buffering: list[tuple[int, int, int]], page: int = 0
-) -> Forward:
+def _first_that_fits(fields: dict[str, Any], widths: list[int], buffering: list[_Buffers], page: int = 0) -> Forward:
     choices = (
-        Forward(
-            **fields,
-            block_k=width,
-            piece=page and math.gcd(page, width),
-            stages=stages,
-            q_buffers=q_buffers,
-            bias_stages=bias_stages,
-        )
+        Forward(**fields, **buffers._asdict(), block_k=width, piece=page and math.gcd(page, width))
         for width in widths
-        for stages, q_buffers, bias_stages in buffering
+        for buffers in buffering
     )
     return next(config for config in choices if config.shared_bytes <= SHARED_LIMIT)
 

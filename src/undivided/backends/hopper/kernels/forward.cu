@@ -2,26 +2,25 @@
 // their blocks of BLOCK_K keys: all of them, or with SPLIT perhaps one chunk (see splits.cuh).
 //
 // Warps
-//   0    plans tiles              2    streams V, and zeroes its rows outside the sequence
+//   0    plans tiles              2    streams V, and zeroes its rows outside the sequence; in decoding, prefetches too
 //   1    streams K, and leads     3    loads Q, then either streams the bias or stores the staged output
-//   4... warpgroups of 64 rows each, which take turns at the tensor cores. A tile's last PV is issued with the next
-//        tile's first QK, so nothing drains in between. Where a row of the output is too wide for one warpgroup's
-//        registers, two compute the same scores and one of the HALVES each.
+//   4... warpgroups of 64 rows each, which in 16 bits take turns at the tensor cores. A tile's last PV is issued with
+//        the next tile's first QK, so nothing drains in between. Where a row of the output is too wide for one
+//        warpgroup's registers, two compute the same scores and one of the HALVES each.
 //   With FP8_CACHE, one more warpgroup widens K and V to 16 bits. With FP8_MMA, both products are in FP8.
 //
 // Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K); BIAS_STAGES of the bias;
 // and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output goes from
-// registers to global memory. Every kind of buffer has a Pipe of barriers.
+// registers to global memory. Each of these buffers has a Pipe of barriers. ROUNDED_SUMS adds a matrix of ones.
 #include "config.cuh"
 #include "carry.cuh"
 #include "forward_producers.cuh"
-#include "planner.cuh"
 #include "scorer.cuh"
 #include "softmax.cuh"
 
 // Two warpgroups have all the registers that they can use from the start.
 constexpr int WARPGROUPS = THREADS / WARPGROUP;
-constexpr int PRODUCER_REGISTERS = WARPGROUPS == 4 ? 32 : FP8_MMA && DIM_V > 192 ? 24 : 40;
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 4 ? 32 : FP8_MMA ? 24 : 40;
 constexpr int CONSUMER_REGISTERS = WARPGROUPS == 4 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
 
 class Consumer {
@@ -36,16 +35,12 @@ class Consumer {
     shared.k_pipe.await_full(k_ring);
     start_scores();
     finish_scores<0>(blocks - 1);
-    softmax.begin(scores, exponent);
-    keep_weights();
+    weigh_first_block<false>();
     while (blocks) {
       ROLLED for (int left = blocks - 2; left >= 0; --left) {
         start_both(left < blocks - 2 && !Carried::is_due(left + 1));
         finish_scores<1>(left);
-        bool moved = softmax.weigh(scores, exponent);
-        finish_output();
-        keep_weights();
-        if (moved) rescale_output();
+        weigh_later_block();
         if (Carried::is_due(left)) carry_output(left);
       }
       const Totals totals = softmax.totals;
@@ -54,9 +49,7 @@ class Consumer {
       if (open_tile()) {
         start_both(has_output);
         finish_scores<1>(blocks - 1);
-        softmax.begin(scores, exponent);
-        finish_output();
-        keep_weights();
+        weigh_first_block<true>();
       } else {
         start_output(has_output);
         finish_output();
@@ -72,13 +65,14 @@ class Consumer {
   Shared& shared;
   const int group;         // among those with other rows
   const int first_column;  // of its output
-  const Turns<GROUPS> turns;
+  const Turns<FP8_MMA ? 1 : GROUPS> turns;  // FP8's products are too short to be worth a wait
   Scorer<BLOCK_K, false, Shared> scorer;
   u32 count = 0;  // of the tile whose scores are computed
   int blocks;
   float exponent;
   Ring<STAGES> k_ring, v_ring;
-  Softmax softmax;
+  Softmax<BLOCK_K / 2> softmax;
+  RoundedSums rounded;
   float scores[BLOCK_K / 2];
   u32 weights[BLOCK_K / (FP8_MMA ? 8 : 4)];
   float output[OUT_DIM / 2] = {};  // never read, but NVRTC 12.8 serialises all products without it
@@ -96,9 +90,12 @@ class Consumer {
   }
 
   DEVICE void start_output(bool add) {
+    [[maybe_unused]] auto start_sums = [&] {
+      if constexpr (ROUNDED_SUMS) rounded.start(weights, shared.ones[0]);
+    };
     if constexpr (!V_IN_K) shared.v_pipe.await_full(v_ring);
     if constexpr (V_IN_K) start_product(output, weights, shared.k[v_ring.slot], add, first_column);
-    else if constexpr (FP8_MMA) start_fp8_product(output, weights, shared.v[v_ring.slot], add);
+    else if constexpr (FP8_MMA) start_fp8_product(output, weights, shared.v[v_ring.slot], add, start_sums);
     else start_product(output, weights, shared.v[v_ring.slot], add, first_column);
   }
 
@@ -124,13 +121,38 @@ class Consumer {
 
   DEVICE void finish_output() {
     mma_wait<0>(output);
+    if (ROUNDED_SUMS) rounded.finish();
     (V_IN_K ? shared.k_pipe : shared.v_pipe).release(v_ring);
     v_ring.advance();
   }
 
-  DEVICE void keep_weights() {
-    if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { scores[i] = kept ? scores[i] : 0; });
-    pack_all(weights, scores);
+  template <bool RUNNING> DEVICE void weigh_first_block() {
+    softmax.begin(scores, exponent);
+    weigh_scores<RUNNING>();
+    softmax.accept();
+  }
+
+  DEVICE void weigh_later_block() {
+    bool may_have_moved = softmax.follow(scores, exponent);
+    weigh_scores<true>();
+    if (may_have_moved) rescale_output();
+    if (softmax.too_large()) {
+      softmax.catch_up(scores, exponent);
+      weigh_scores<false>();
+      rescale_output();
+    }
+    softmax.accept();
+  }
+
+  // The previous weights are in use until their product with V, if it is RUNNING, has finished.
+  template <bool RUNNING> DEVICE void weigh_scores() {
+    float unrounded[BLOCK_K / 2];
+    softmax.weigh(scores, unrounded, exponent);
+    if (!ROUNDED_SUMS) softmax.add_up(unrounded);
+    if (RUNNING) finish_output();
+    if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { unrounded[i] = kept ? unrounded[i] : 0; });
+    pack_all(weights, unrounded);
+    if (ROUNDED_SUMS && arguments.lse) softmax.add_up(unrounded);  // the LSE needs more bits
   }
 
   // Before a tile's last block, the sum comes back for good.
@@ -142,6 +164,7 @@ class Consumer {
 
   DEVICE void rescale_output() {
     UNROLL for (int i = 0; i < OUT_DIM / 2; ++i) output[i] *= softmax.factor[half_of(i)];
+    if (ROUNDED_SUMS) rounded.rescale(softmax.factor);
   }
 
   DEVICE void write_output(u32 finished, const Totals& totals) {
@@ -156,7 +179,11 @@ class Consumer {
       bool is_padding = !tile.band.has_row(first + own_row(half));
       sums[half] = quad_sum(totals.sum[half]);
       int head = rows.at[half].head;
-      results[half] = row_result(totals.top[half], sums[half], is_padding, arguments.call.scoring, units, head);
+      auto result_of = [&](float sum) {
+        return row_result(totals.top[half], sum, is_padding, arguments.call.scoring, units, head);
+      };
+      results[half] = result_of(ROUNDED_SUMS ? rounded.take(half) : sums[half]);
+      if (ROUNDED_SUMS) results[half].lse = result_of(sums[half]).lse;
       results[half].factor *= descale;
     }
     zero_rows_if(output, {results[0].blind, results[1].blind});
@@ -212,11 +239,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
     prefetch_map(arguments.k);
     prefetch_map(arguments.v);
   }
+  if constexpr (ROUNDED_SUMS) shared.ones[0].fill();
   __syncthreads();
   if (warp < 4) {
     if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) Planner<TILE_SPAN, BLOCK_K, false>(arguments.call, shared.board, PACK).run();
     if (warp == 1) stream_keys(arguments, shared);
+    if (READS_ONCE && warp == 2) prefetch_first_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
   } else {

@@ -1,6 +1,7 @@
 // The roles' shapes, the argument and the shared memory of forward.cu.
 #pragma once
 #include "bias.cuh"
+#include "rounded_sums.cuh"
 
 constexpr int ROW_GROUPS = BLOCK_Q / GROUP_ROWS;
 constexpr int GROUPS = ROW_GROUPS * HALVES;  // of consumers
@@ -33,6 +34,7 @@ struct Shared {
   Fp8Blocks<DIM> fp8_k;
   Fp8Blocks<DIM_V> fp8_v;
   BiasBlocks<GROUPS, BLOCK_K, false> bias;
+  Array<Ones, ROUNDED_SUMS> ones;
   Pipe<Q_BUFFERS> q_pipe[ROW_GROUPS];
   Pipe<STAGES> k_pipe, v_pipe, fp8_k_pipe, fp8_v_pipe;
   Pipe<BIAS_STAGES> bias_pipe[GROUPS];

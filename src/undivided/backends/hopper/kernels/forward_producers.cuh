@@ -1,6 +1,7 @@
 // The warps of forward.cu that move data.
 #pragma once
 #include "forward_memory.cuh"
+#include "planner.cuh"
 
 // Streams K or V. What the output sums over must be CLEAN. Keys need not be: their scores are replaced.
 template <bool CLEAN, class Block>
@@ -31,6 +32,27 @@ DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
   const Call& call = arguments.call;
   if constexpr (FP8_CACHE) stream<false>(call, shared, arguments.v, &shared.fp8_v[0], shared.fp8_v_pipe, false);
   else if constexpr (!V_IN_K) stream<!FP8_MMA>(call, shared, arguments.v, &shared.v[0], shared.v_pipe, false);
+}
+
+// Decoding is bound by memory, which would idle while the previous kernel drains and the planner starts. So a warp
+// brings the keys that will probably come first into L2. A wrong guess costs only their traffic.
+DEVICE void prefetch_first_keys(const Arguments& arguments, Shared& shared) {
+  constexpr int K_COLUMNS = DIM >> FP8_CACHE, V_COLUMNS = V_IN_K ? 0 : DIM_V >> FP8_CACHE;
+  constexpr int BYTES = 160 << 10;  // at most, a box for each lane; over all SMs about as much as L2 keeps
+  constexpr int BLOCKS = ceil_div(BYTES, 2 * (K_COLUMNS + V_COLUMNS) * BLOCK_K);
+  constexpr int BOX_ROWS = PIECE ? PIECE : BLOCK_K;
+  constexpr bool GUESSING = true;
+  static_assert(!READS_ONCE || (SPLIT && !MASKED && !DROPOUT), "the planner's other reads go through L1");
+  const Call& call = arguments.call;
+  Tile tile = Planner<TILE_SPAN, BLOCK_K, false, false, GUESSING>(call, shared.board, PACK).guess_first_tile();
+  int row = tile.blocks * BLOCK_K - (1 + lane_index()) * BOX_ROWS;
+  if (max(tile.blocks - BLOCKS, 0) * BLOCK_K <= row && row < tile.band.end_column) {
+    Place at = tile.columns.below(row);
+    if (PIECE) at = call.pages.locate(at, /*is_wanted=*/true, GUESSING);
+    UNROLL for (int column = 0; column < K_COLUMNS; column += LINE) prefetch_box(arguments.k, column, at);
+    UNROLL for (int column = 0; column < V_COLUMNS; column += LINE) prefetch_box(arguments.v, column, at);
+  }
+  __syncwarp();
 }
 
 // By a warpgroup: turns a block of FP8 into 16-bit elements, and rows outside the sequence into zeros. Neighbouring

@@ -7,6 +7,12 @@ struct Pages {
   int per_sequence;
   int size;
 
+  // From a key and its sequence to a slot and its page.
+  DEVICE Place locate(Place key, bool is_wanted, bool guessing = false) const {
+    const int* entry = table + i64(key.batch) * per_sequence + u32(key.row) / size;
+    return {int(u32(key.row) % size), key.head, !is_wanted ? -1 : guessing ? __ldcg(entry) : __ldca(entry)};
+  }
+
   // By a warp, with a piece for each lane. `at` has the block's first key and its sequence, and only the keys from
   // `first` to `end` of the block are wanted. The tensor's batch axis is its pages, so TMA turns a page that does not
   // exist into zeros, whether it is a bad entry of the table or stands for a piece that is not wanted.
@@ -16,10 +22,9 @@ struct Pages {
     if (elected()) landed.arrive_expecting(sizeof(matrix));
     __syncwarp();
     ROLLED for (int row = lane_index() * PIECE; row < ROWS; row += WARP * PIECE) {
-      u32 key = at.row + row;
-      int page = first < row + PIECE && row < end ? __ldca(table + i64(at.batch) * per_sequence + key / size) : -1;
+      Place piece = locate(at.below(row), first < row + PIECE && row < end);
       UNROLL for (int i = 0; i < matrix.PANELS; ++i)
-        load_box<ONCE>(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, {int(key % size), at.head, page}, landed);
+        load_box<ONCE>(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, piece, landed);
     }
     __syncwarp();
   }

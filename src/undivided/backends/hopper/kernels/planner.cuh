@@ -5,10 +5,11 @@
 
 // A tile covers `heads` query heads in a row. With HIDES_PADDING, rows of padding are hidden in every block, for a
 // kernel that sums over rows; elsewhere they spoil only their own results, which are not kept.
-template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class Planner {
+// A GUESSING planner does not wait for the previous kernel. It writes nothing, and what it reads may be out of date.
+template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false, bool GUESSING = false> class Planner {
  public:
   DEVICE Planner(const Call& call, Board& board, int heads) : call(call), board(board), heads(heads) {
-    await_previous_kernel();  // every access of the other warps to global memory follows from a post
+    if (!GUESSING) await_previous_kernel();  // all that other warps load or store follows from a post
   }
 
   // Calls admit(job, tile) before it plans each tile.
@@ -37,6 +38,14 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
   }
 
   DEVICE void run() { run({call.schedule}, [](const Job&, Tile&) {}); }
+
+  DEVICE Tile guess_first_tile() const {
+    Job job = make_tickets().find(blockIdx.x);
+    Tile tile;
+    plan(tile, job.sequence, job.head * heads, job.rank * ROWS, job.part);
+    if (job.rank < 0) make_empty(tile);
+    return tile;
+  }
 
   DEVICE void await_request() const { board.tile_wanted.wait(count - 1); }
 
@@ -74,13 +83,13 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
 
   DEVICE auto make_tickets() const {
     int head_groups = u32(call.batch.heads) / heads;
-    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.splits, head_groups);
+    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.splits, head_groups, GUESSING);
     else return Tickets<ROWS, BY_KEYS>(call.batch, call.schedule, head_groups);
   }
 
   // By one lane or by all, which then write the same values and need fewer registers.
   DEVICE void plan(Tile& tile, int index, int head, int row, Part part) const {
-    Sequence sequence(call.batch, index);
+    Sequence sequence(call.batch, index, GUESSING);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
     // The first queries may see no key, as under left padding. They count as padding too.
@@ -120,7 +129,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool HIDES_PADDING = false> class P
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
-    if (FP8_CACHE || FP8_MMA) {
+    if (!GUESSING && (FP8_CACHE || FP8_MMA)) {
       auto factor = [&](const PerHead<const float>& factors) {
         return factors.data ? *factors.of(real_index, kv_head) : 1;
       };

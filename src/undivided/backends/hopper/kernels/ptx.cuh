@@ -49,7 +49,7 @@ template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// A kernel may start while the one before it drains. It must call this before it touches global memory.
+// A kernel may start while the one before it drains. Until this returns, it may only guess at global memory.
 DEVICE void await_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -70,6 +70,13 @@ DEVICE float tanh_approx(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// x itself, by one instruction that waits for a result of `exp2_approx`. Its sign bit is clear, even in a NaN.
+DEVICE float only_after(float power, float x) {
+  constexpr int A_XOR_B_AND_C = 0x78;
+  asm("lop3.b32 %0, %0, %1, 0x80000000, %2;" : "+f"(x) : "f"(power), "n"(A_XOR_B_AND_C));
+  return x;
 }
 
 // Two neighbouring elements, rounded.

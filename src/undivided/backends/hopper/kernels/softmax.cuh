@@ -1,15 +1,15 @@
 // The running softmax of a thread's two rows.
 //
-// A weight is exp2((score - base) * scale - offset), relative to a score `top` of its row. The top only moves when a
-// score exceeds it by SLACK (in log2), so most blocks need neither their exact maximum nor a rescaling of the output.
-// FP8 has no slack. Each row decides for itself: its result never depends on its neighbours.
+// A weight is exp2((score - base) * scale - offset), relative to a score `top` of its row. In 16 bits the top need not
+// be the maximum, so a block is weighed without looking for one, and only weighed again if its weights came out too
+// large. Each row decides for itself: its result never depends on its neighbours.
 #pragma once
 #include "call.cuh"
 #include "matrix.cuh"
 
-// FP8 has so few bits that a row's largest weight must be a power of two: on peaked scores, a slack of 1.75 already
-// gives 1.4 times the error. Its weights are lifted to the top of its range, which ends at 448.
-constexpr float SLACK = FP8_MMA ? 0 : 8;
+// FP8 has so few bits that a row's largest weight must be a power of two: on peaked scores, a top that lags by a factor
+// of 3.5 gives up to 1.4 times the error. Its weights are lifted to the end of its range, which is 448.
+constexpr bool EXACT_TOP = FP8_MMA;
 constexpr float LIFT = FP8_MMA ? 8 : 0;
 
 // Usually base is 0 and one FMA does everything. Beyond HUGE, the rounding of top * scale would show in the weights,
@@ -31,9 +31,9 @@ struct Reference {
   }
 };
 
-DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
-  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+template <class T> DEVICE T quad_max(T x) {
+  x = max(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return max(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
 
 DEVICE float quad_sum(float x) {
@@ -83,79 +83,124 @@ DEVICE RowResult row_result(float top, float total, bool is_padding, const Scori
 // What a tile's output needs once its last block is weighed.
 struct Totals { float top[2], sum[2]; };
 
-class Softmax {
+// A block takes `begin` or `follow`, then `weigh` and `add_up`, and at last `accept`. If it is `too_large`, `catch_up`
+// and a second weighing come before that. `scale` is positive, and includes log2(e).
+template <int N> class Softmax {
  public:
   Totals totals;    // the sums cover this thread's columns
-  float factor[2];  // what earlier output must be multiplied by, if `weigh` returned true
+  float factor[2];  // what earlier output must be multiplied by when tops move
 
-  // Turns a tile's first block of scores into weights. `scale` is positive and includes log2(e).
-  template <int N> DEVICE void begin(float (&scores)[N], float scale) {
-    UNROLL for (int half = 0; half < 2; ++half) set_top(half, quad_max(own_max(scores, half)), scale);
-    subtract_base(scores, scale);
-    exponentiate<true>(scores, scale);
+  // For a tile's first block.
+  DEVICE void begin(float (&scores)[N], float scale) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      set_top(half, quad_max(own_max(scores, half)), scale);
+      totals.sum[half] = -0.f;  // which the compiler need not add
+    }
+    adopt_tops(scores, scale, {true, true});
   }
 
-  // Likewise for each later block.
-  template <int N> DEVICE bool weigh(float (&scores)[N], float scale) {
-    int most[2] = {most_bits(scores, 0), most_bits(scores, 1)};
-    bool moved = __any_sync(ALL_LANES, (most[0] >= limit[0]) | (most[1] >= limit[1]));
-    if (moved) {
-      // Without slack this is common, and worth sparing a second look at the scores.
-      bool has_peaks = SLACK == 0 && __all_sync(ALL_LANES, (limit[0] != ALWAYS) & (limit[1] != ALWAYS));
-      float peaks[2] = {__int_as_float(most[0]), __int_as_float(most[1])};
-      if (!has_peaks) {
-        UNROLL for (int half = 0; half < 2; ++half) peaks[half] = own_max(scores, half);
+  // For a later one: moves the tops that must be exact. Unless it returns false, `factor` is set.
+  DEVICE bool follow(float (&scores)[N], float scale) {
+    if (EXACT_TOP && are_settled) {
+      int peaks[2] = {most_bits(scores, 0), most_bits(scores, 1)};
+      bool exceeds = (peaks[0] > __float_as_int(totals.top[0])) | (peaks[1] > __float_as_int(totals.top[1]));
+      if (!__any_sync(ALL_LANES, exceeds)) return false;
+      if (__all_sync(ALL_LANES, __int_as_float(max(peaks[0], peaks[1])) * scale <= Reference::HUGE)) {
+        UNROLL for (int half = 0; half < 2; ++half) raise_settled(half, peaks[half], scale);
+        return true;
       }
-      UNROLL for (int half = 0; half < 2; ++half) raise_top(half, quad_max(peaks[half]), scale);
-      subtract_base(scores, scale);
+    } else if (are_settled) {
+      return false;
     }
-    exponentiate<false>(scores, scale);
-    return moved;
+    raise(scores, scale, {EXACT_TOP || !is_settled(0, scale), EXACT_TOP || !is_settled(1, scale)});
+    return true;
+  }
+
+  // Left to itself, ptxas would start with all the FMAs, while the special-function units idle. So each run of them
+  // waits for the first weight of the run before.
+  DEVICE void weigh(const float (&scores)[N], float (&weights)[N], float scale) const {
+    constexpr int RUN = 16;
+    UNROLL for (int i = 0; i < N; ++i) {
+      float own = i < RUN ? offset[half_of(i)] : only_after(weights[(i / RUN - 1) * RUN], offset[half_of(i)]);
+      weights[i] = exp2_approx(fmaf(scores[i], scale, -own));
+    }
+  }
+
+  DEVICE void add_up(const float (&weights)[N]) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      float& sum = block_sum[half_of(i)];
+      sum = i == 0 || i == 2 ? weights[i] : sum + weights[i];
+    }
+  }
+
+  DEVICE bool too_large() const {
+    return !EXACT_TOP && __any_sync(ALL_LANES, fmaxf(block_sum[0], block_sum[1]) > LARGEST_SUM);
+  }
+
+  // Moves the tops of the rows whose weights were too large.
+  DEVICE void catch_up(float (&scores)[N], float scale) {
+    raise(scores, scale, {quad_max(block_sum[0]) > LARGEST_SUM, quad_max(block_sum[1]) > LARGEST_SUM});
+  }
+
+  DEVICE void accept() {
+    UNROLL for (int half = 0; half < 2; ++half) totals.sum[half] += block_sum[half];
+    pin(totals.sum);  // or the additions sink to the sums' next use, and keep all the weights in registers until then
   }
 
  private:
-  static constexpr int ALWAYS = -0x7fffffff - 1;
+  static constexpr float LARGEST_SUM = 1 << 14;  // of a thread's weights in one row and block; fp16 ends at 2^16
   float offset[2];
-  int limit[2];  // the bits of a positive score below which the top stays and the base is 0, or ALWAYS
+  float block_sum[2] = {};
+  bool are_settled;  // all rows of the warp
 
-  // Against a positive limit, floats compare like integers, and Hopper has a three-way maximum only for those.
-  template <int N> static DEVICE int most_bits(const float (&scores)[N], int half) {
+  // Such a row has seen a key, and needs no base. An exact top must also be positive, for `most_bits`.
+  DEVICE bool is_settled(int half, float scale) const {
+    return fabsf(totals.top[half] * scale) <= Reference::HUGE && (!EXACT_TOP || totals.top[half] > 0);
+  }
+
+  // Against a positive top, floats compare like integers, and Hopper has a three-way maximum only for those.
+  static DEVICE int most_bits(const float (&scores)[N], int half) {
     auto bits = [](float x) { return __float_as_int(x); };
     return fold_row(scores, half, bits, [](int a, int b) { return max(a, b); });
   }
 
-  template <int N> static DEVICE float own_max(const float (&scores)[N], int half) {
+  static DEVICE float own_max(const float (&scores)[N], int half) {
     return fold_row(scores, half, [](float x) { return x; }, [](float a, float b) { return fmaxf(a, b); });
   }
 
   DEVICE void set_top(int half, float top, float scale) {
-    Reference reference(top, scale);
-    float bound = top + SLACK / scale;
     totals.top[half] = top;
-    offset[half] = reference.offset;
-    limit[half] = bound > 0 && reference.base == 0 ? __float_as_int(bound) : ALWAYS;
+    offset[half] = Reference(top, scale).offset;
   }
 
-  DEVICE void raise_top(int half, float peak, float scale) {
-    float top = totals.top[half];
-    bool exceeds = limit[half] == ALWAYS ? (peak - top) * scale > SLACK : peak >= __int_as_float(limit[half]);
-    set_top(half, exceeds ? peak : top, scale);
-    factor[half] = Reference(top, scale).factor_to(Reference(totals.top[half], scale), scale);
+  DEVICE void raise(float (&scores)[N], float scale, const bool (&chosen)[2]) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float top = totals.top[half];
+      float peak = quad_max(own_max(scores, half));
+      set_top(half, chosen[half] ? fmaxf(top, peak) : top, scale);
+      factor[half] = Reference(top, scale).factor_to(Reference(totals.top[half], scale), scale);
+      totals.sum[half] *= factor[half];
+    }
+    adopt_tops(scores, scale, chosen);
+  }
+
+  // The same for a row that stays settled, in a fifth of the instructions: an exact top moves often. The two must agree
+  // to the bit, since a row's neighbours decide which one runs.
+  DEVICE void raise_settled(int half, int peak_bits, float scale) {
+    totals.top[half] = __int_as_float(quad_max(max(peak_bits, __float_as_int(totals.top[half]))));
+    float higher = __fmul_rn(totals.top[half], scale) - LIFT;
+    factor[half] = exp2_approx(offset[half] - higher);
+    offset[half] = higher;
     totals.sum[half] *= factor[half];
   }
 
-  template <int N> DEVICE void subtract_base(float (&scores)[N], float scale) const {
-    float base[2] = {Reference(totals.top[0], scale).base, Reference(totals.top[1], scale).base};
+  // Only the chosen rows have new tops. The others have no base, or have had it subtracted.
+  DEVICE void adopt_tops(float (&scores)[N], float scale, const bool (&chosen)[2]) {
+    are_settled = __all_sync(ALL_LANES, is_settled(0, scale) & is_settled(1, scale));
+    if (are_settled) return;
+    float base[2];
+    UNROLL for (int half = 0; half < 2; ++half) base[half] = chosen[half] ? Reference(totals.top[half], scale).base : 0;
     if (!__any_sync(ALL_LANES, base[0] != 0 || base[1] != 0)) return;
     UNROLL for (int i = 0; i < N; ++i) scores[i] -= base[half_of(i)];
-  }
-
-  template <bool FIRST, int N> DEVICE void exponentiate(float (&scores)[N], float scale) {
-    UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = exp2_approx(fmaf(scores[i], scale, -offset[half_of(i)]));
-      float& sum = totals.sum[half_of(i)];
-      sum = FIRST && (i == 0 || i == 2) ? scores[i] : sum + scores[i];
-    }
-    pin(totals.sum);  // or the additions sink to the sums' next use, and keep all the scores in registers until then
   }
 };

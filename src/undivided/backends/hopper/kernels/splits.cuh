@@ -20,14 +20,14 @@ struct Splits {
 // heads come before its chunks, since their keys lie side by side in memory.
 template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
  public:
-  DEVICE SplitTickets(const Batch& batch, const Splits& splits, int heads)
-      : batch(batch), splits(splits), heads(heads), chunk_blocks(splits.least_blocks) {
+  DEVICE SplitTickets(const Batch& batch, const Splits& splits, int heads, bool guessing)
+      : batch(batch), splits(splits), heads(heads), guessing(guessing), chunk_blocks(splits.least_blocks) {
     if (!splits.most_chunks) chunk_blocks = max(chunk_blocks, balanced_chunk());
   }
 
   DEVICE Job find(int ticket) {
     int jobs = search.advance_to(ticket, batch, 2, [&](int index) {
-      Extent extent(batch, index);
+      Extent extent(batch, index, guessing);
       int chunks = chunks_of(extent);
       // A split sequence's other tiles hold only padding.
       return heads * (search.pass == 0 ? (chunks > 1) * chunks : extent.tiles - (chunks > 1));
@@ -37,9 +37,9 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
     int index = search.sequence;
     u32 within = ticket - search.passed;
     u32 per_head = u32(jobs) / heads;
-    Extent extent(batch, index);
+    Extent extent(batch, index, guessing);
     bool is_first_job = within == 0 && search.pass == (chunks_of(extent) == 1);
-    if (is_first_job && 0 <= index && index < batch.sequences && elected())
+    if (!guessing && is_first_job && 0 <= index && index < batch.sequences && elected())
       splits.records[index] = {ticket, chunks_of(extent)};
     if (search.pass == 1)
       return {index, int(within / per_head), int(extent.tiles - 1 - within % per_head), extent.tiles};
@@ -57,8 +57,8 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
     u32 blocks;
     int queries;
 
-    DEVICE Extent(const Batch& batch, int index) {
-      Sequence sequence(batch, index);
+    DEVICE Extent(const Batch& batch, int index, bool guessing) {
+      Sequence sequence(batch, index, guessing);
       int end = min(sequence.k_length, sequence.q_length - 1 + sequence.upper);
       tiles = ceil_div(sequence.queries.count, ROWS);
       first = u32(max(sequence.k_start, sequence.lower)) / GRAIN * GRAIN;
@@ -70,6 +70,7 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
   const Batch& batch;
   const Splits& splits;
   const int heads;
+  const bool guessing;  // see Planner
   int chunk_blocks;
   Search search;
 
@@ -79,7 +80,7 @@ template <int ROWS, int WIDTH, int GRAIN> class SplitTickets {
     float total = 0;
     u32 tiles = 0, longest = 0;
     ROLLED for (int index = lane_index(); index < batch.sequences; index += WARP) {
-      Extent extent(batch, index);
+      Extent extent(batch, index, guessing);
       total += float(extent.tiles) * extent.blocks;
       tiles += extent.blocks ? extent.tiles : 0;
       longest = max(longest, extent.blocks);
