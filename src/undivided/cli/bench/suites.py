@@ -125,6 +125,7 @@ T5 = replace(_plain(32, 512, 12, 64), bias="learned")
 # Triangle attention in two proteins of 256 residues: each row of a protein's pairs is one batch entry.
 ALPHAFOLD = replace(_plain(2 * 256, 256, 4, 32), groups=2, bias="learned", mask="padding")
 DECODE = [_decode(batch, seq) for batch, seq in ((1, 32768), (1, 131072), (16, 8192), (128, 2048))]
+SMALL_DECODE = [_decode(batch, seq) for batch, seq in ((1, 2000), (8, 777), (3, 12345), (50, 3000))]
 PAGED = [replace(case, page=16) for case in DECODE] + [replace(DECODE[2], page=page) for page in (1, 256)]
 RAGGED = _ragged(_mixed_lengths(64, 100, 64_000))
 LATENT_HEADS = [
@@ -155,6 +156,7 @@ SUITES = {
     "backward": Suite("Backward", _backward(GRID), DENSE),
     "between/forward": Suite("Forward, at odd shapes", BETWEEN, DENSE),
     "between/backward": Suite("Backward, at odd shapes", _backward(BETWEEN), DENSE),
+    "between/decode": Suite("Decoding, at odd shapes", SMALL_DECODE, DENSE, "GB/s"),
     "packed/peers": Suite(
         "Packed sequences of 64 to 8,192 tokens",
         _packed(_mixed_lengths()),
