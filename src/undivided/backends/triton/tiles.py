@@ -18,6 +18,11 @@ _HOPPER = {
     256: (Tiles(128, 32, 8, 4), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
 }
+# Where a bias's blocks leave room for one program on an SM, that needs eight warps.
+_HOPPER_BIAS = _HOPPER | {
+    64: (Tiles(128, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
+    128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2)),
+}
 _LARGE = {
     64: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
@@ -32,8 +37,8 @@ _SMALL = {
 }
 # Exact float32 products run on the ordinary cores, with both operands in registers.
 _FLOAT32 = {
-    64: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
-    128: (Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2)),
+    64: (Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 2)),
+    128: (Tiles(64, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2)),
     256: (Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
     512: (Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
@@ -43,13 +48,10 @@ def _rule(kind: Kind) -> tuple[Tiles, Tiles, Tiles]:
     if kind.dtype is torch.float32:
         table = _FLOAT32
     elif kind.capability == (9, 0):
-        table = _HOPPER
+        table = _HOPPER if kind.bias is None else _HOPPER_BIAS
     else:
         table = _LARGE if devices.typical(kind.capability).shared_bytes > _SMALL_SHARED_BYTES else _SMALL
-    for_out, by_queries, by_keys = table[max(*kind.widths, 64)]
-    if kind.bias is not None:  # Triton keeps the next blocks of a transposed bias in registers
-        by_keys = by_keys._replace(block=min(by_keys.block, 32))
-    return for_out, by_queries, by_keys
+    return table[max(*kind.widths, 64)]
 
 
 def row_class(rows: int) -> int:
