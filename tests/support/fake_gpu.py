@@ -13,7 +13,7 @@ import torch
 from undivided import jit
 from undivided.api import shortcuts
 from undivided.backends import dispatch
-from undivided.backends.hopper import appends, arguments, launch
+from undivided.backends.hopper import appends, arguments, helper_arguments, launch
 from undivided.core import devices, torch_internals
 from undivided.jit import driver
 
@@ -26,7 +26,7 @@ _ARGUMENTS = {
     "sum_parts": arguments.SumPartsArguments,
     "mask_bits": arguments.MaskBitsArguments,
     "mask_plan": arguments.MaskPlanArguments,
-    "append": arguments.AppendArguments,
+    "append": helper_arguments.AppendArguments,
 }
 _MAP = struct.Struct("Q4Q3Q4II")  # the address, sizes, strides, box and L2's fetch
 

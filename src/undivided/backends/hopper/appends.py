@@ -12,7 +12,7 @@ from undivided import jit
 from undivided.backends.common.broadcasting import steps
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import configs, launch
-from undivided.backends.hopper.arguments import AppendArguments
+from undivided.backends.hopper.helper_arguments import AppendArguments
 from undivided.backends.hopper.variants import DTYPE_NAMES
 from undivided.core import devices
 from undivided.core.fp8 import FP8

@@ -5,7 +5,7 @@ import functools
 import re
 from pathlib import Path
 
-from undivided.backends.hopper import arguments, shared_memory
+from undivided.backends.hopper import arguments, helper_arguments, shared_memory
 from undivided.backends.hopper.configs import Config
 from undivided.jit import structs
 from undivided.jit.source import Source
@@ -31,7 +31,7 @@ def _included(file: str) -> frozenset[str]:
 
 @functools.cache
 def _fields() -> str:
-    kinds = {name: kind for name, kind in vars(arguments).items() if hasattr(kind, "FIELDS")}
+    kinds = {name: kind for name, kind in (vars(arguments) | vars(helper_arguments)).items() if hasattr(kind, "FIELDS")}
     macros = (f"#define FIELDS_{name} {structs.cpp_fields(kind)}\n" for name, kind in kinds.items())
     return "".join(("#pragma once\n#define FIELDS(name) FIELDS_##name\n", *macros))
 
