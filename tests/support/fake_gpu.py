@@ -19,7 +19,7 @@ from undivided.jit import driver
 
 _ARGUMENTS = {
     "forward": arguments.ForwardArguments,
-    "merge_splits": arguments.ForwardArguments,
+    "tree_depths": arguments.TreeDepthsArguments,
     "fp8_values": arguments.Fp8ValuesArguments,
     "backward": arguments.BackwardArguments,
     "pre_post": arguments.PrePost,

@@ -33,7 +33,9 @@ MODES = (OUT, LSE, GRAD, LSE_GRAD)
 def in_hopper_scope(call, mode):
     """What the Hopper kernels promise to run."""
     dim, dim_v, fp8 = call.q.shape[-1], call.v.shape[-1], call.k.dtype == FP8
-    if max(dim, dim_v) > 256 and (fp8 or mode.gradients or call.options.keys() & {"mask", "bias"}):
+    if max(dim, dim_v) > 256 and (mode.gradients or call.options.keys() & {"mask", "bias"}):
+        return False
+    if "tree_mask" in call.options and mode.gradients:
         return False
     sizes_fit = dim <= 576 and dim_v <= 512 and all(size % (16 if fp8 else 8) == 0 for size in (dim, dim_v))
     return sizes_fit and call.out_dtype in (torch.float16, torch.bfloat16)

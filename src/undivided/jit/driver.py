@@ -78,10 +78,12 @@ def _primary_context(device: int) -> int:
     return _ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, _device(device))
 
 
-def is_capturing(stream: int) -> bool:
-    status = ctypes.c_int()
-    _call("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
-    return status.value != 0
+def capture_id(stream: int) -> int:
+    """Unique in the process to the capture that the stream is part of, and 0 outside any."""
+    status, identity = ctypes.c_int(), ctypes.c_uint64()
+    results = ctypes.byref(status), ctypes.byref(identity)
+    _call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *results, None, None, None)
+    return identity.value + 1 if status.value else 0
 
 
 def clear(address: int, words: int, stream: int) -> None:

@@ -13,11 +13,11 @@ from undivided.backends.hopper.forward import ForwardPass
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, Spec
+from undivided.core.spec import FIRST_RELEASE, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
-FEATURES = FIRST_RELEASE
+FEATURES = FIRST_RELEASE | TREES
 
 _DTYPES = (torch.bfloat16, torch.float16, FP8)
 
@@ -40,8 +40,10 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield f"takes head sizes that are multiples of {step}, not {dim} and {dim_v}"
     if dim > 576 or dim_v > 512:
         yield f"takes head sizes up to 576 and 512, not {dim} and {dim_v}"
-    elif max(dim, dim_v) > 256 and (spec.fp8_cache or spec.masked or spec.biased or spec.options.needs_grad):
-        yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, FP8, a mask or a bias"
+    elif max(dim, dim_v) > 256 and (spec.masked or spec.biased or spec.options.needs_grad):
+        yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, a mask or a bias"
+    if "tree_mask" in spec.given and spec.options.needs_grad:
+        yield "takes a tree_mask only without gradients"
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:

@@ -65,22 +65,55 @@ class Pages:
     table: Ints  # (sequences, per_sequence)
     per_sequence: I32
     size: I32
+    count: I64
 
 
 @struct
-class Splits:
-    partials: Rows  # (slots, queries, PACK_GQA) rows of floats: the output, and after DIM_V of them its max and sum
-    records: Annotated[int, "int2*"]  # for each sequence with queries: its first slot, and its number of chunks
-    least_blocks: I32  # in a chunk
-    most_chunks: I32  # of a sequence, if its chunks must not depend on the other sequences; otherwise 0
-    jobs_per_cta: I32  # to aim at where lengths are uneven
-    most_queries: I32  # of a sequence that is split, and so of a slot
+class Tree:
+    flags: Annotated[int, "const unsigned char*"]  # (batch, seq_q, entries)
+    depths: Annotated[int, "int*"]  # contiguous (batch, seq_q)
+    batch_stride: I64
+    row_stride: I64
+    entry_stride: I64
+    entries: I32
+    is_causal: I32
 
 
 @struct
 class Units:
     unit: F32  # of the softmax's scores: the gain, or 1
     exponent: F32  # unit * log2(e)
+
+
+@struct
+class ChunkRecord:
+    row: I32  # these three place the tile's first query
+    head: I32
+    batch: I32
+    queries: I32  # of the tile, without padding
+    rows_to_write: I32  # and with it
+    chunk: I32
+    chunks: I32
+    first_slot: I32
+    slot_stride: I32
+    previous_slot: I32  # of the same CTA, or -1
+    units: Units
+
+
+@struct
+class Splits:
+    """Times count the blocks that one CTA could compute meanwhile."""
+
+    partials: Rows  # (slots, queries, PACK_GQA) rows of floats: the output, and after DIM_V of them its max and sum
+    records: Annotated[int, "ChunkRecord*"]  # for each slot
+    is_fixed: I32  # a sequence's chunks must not depend on the other sequences
+    least_blocks: I32  # in a chunk
+    most_chunks: I32  # of a tile
+    most_queries: I32  # of a tile that is split, and so of a slot
+    jobs_per_cta: I32  # to aim at where lengths are uneven
+    saturating_ctas: F32  # more of them share the same speed, since they wait for memory
+    merge_time: F32  # that any splitting adds
+    chunk_time: F32  # that each chunk adds to its CTA
 
 
 @struct
@@ -101,8 +134,9 @@ class Scoring:
 class Schedule:
     last_section_rows: I32  # about so many are streamed, over all its heads
     batch_first: I32  # sequences run through before heads do, because they share a bias
-    counter: Annotated[int, "int*"]  # a zero, or null for stream_counters[stream_slot]
+    own_counters: Annotated[int, "int*"]  # three zeros, or null for stream_counters[stream_slot]
     stream_slot: I32
+    takes_turns: I32  # in the place of drawing tickets
 
 
 @struct
@@ -119,6 +153,7 @@ class Call:
     descale_k: Annotated[PerHead, "PerHead<const float>"]
     descale_v: Annotated[PerHead, "PerHead<const float>"]
     pages: Pages
+    tree: Tree
     splits: Splits
     batch: Batch
     scoring: Scoring
@@ -127,13 +162,13 @@ class Call:
 
 @struct
 class ForwardArguments:
-    """Of forward.cu, and of merge_splits.cu after it."""
-
     q: TensorMap
     k: TensorMap
     v: TensorMap
     out_map: TensorMap
     out: Rows
+    k_rows: Rows  # in the place of the maps, for gather.cuh; two FP8 numbers take the place of an element
+    v_rows: Rows
     lse: FloatsOut  # (batch, heads, seq_q)
     stats: Annotated[int, "float2*"]  # likewise: each row's base and shift (see statistics.cuh)
     fp8_sums: Annotated[int, "float4*"]  # see fp8_accumulator.cuh
@@ -144,6 +179,12 @@ class ForwardArguments:
 class Fp8ValuesArguments:
     v: Rows  # two FP8 numbers take the place of an element
     target: Annotated[int, "uint4*"]
+    batch: Batch
+
+
+@struct
+class TreeDepthsArguments:
+    tree: Tree
     batch: Batch
 
 

@@ -29,8 +29,10 @@ from undivided.jit import driver
 
 _L2_BUDGET = 24 << 20  # of 50 MB, in two halves that each keep a copy of what their SMs read
 
-# For each context and stream, which of a kernel's own ticket counters its launches use.
-_stream_slots: defaultdict[tuple[int, int], int] = defaultdict(itertools.count().__next__)
+_SLOTS_LEFT_TO_STREAMS = 256  # however many graphs are captured
+
+# For each context, stream and capture, which of a kernel's own counters its launches use.
+_stream_slots: defaultdict[tuple[int, int, int], int] = defaultdict(itertools.count().__next__)
 
 
 def tiles(spec: Spec, sizes: Sizes, seq: int, heads: int, tile_rows: int) -> int:
@@ -80,9 +82,10 @@ class CallWriter:
         self._counts_in = 0  # the context whose stream 0 has the counter that the schedule names, if any has
         self._of_bias: Hashable = None
 
-    def set_blocks(self, rows: int, row_bytes: int) -> None:
+    def set_blocks(self, rows: int, row_bytes: int, pack_gqa: int = 1) -> None:
         """For a kernel whose blocks have so many rows, which take `row_bytes` each in L2."""
-        self._block_rows, self._schedule.last_section_rows = rows, self._last_section_bytes // row_bytes
+        self._bias_box = (rows, 1) if self._by_keys else (GROUP_ROWS // pack_gqa, pack_gqa)
+        self._schedule.last_section_rows = self._last_section_bytes // row_bytes
 
     def resize(self, sizes: Sizes) -> None:
         """Also after `set_blocks`."""
@@ -90,9 +93,10 @@ class CallWriter:
         self._batch.resize(sizes)
         if self._spec.paged:
             self._pages.per_sequence, self._pages.size = sizes.seq_k // sizes.kv_rows, sizes.kv_rows
+            self._pages.count = sizes.kv_batch
 
     def point_at(self, problem: Problem, inputs: ScoreInputs | None) -> Tensor | None:
-        """Returns a ticket counter, if it had to make one, which must stay alive until the launch."""
+        """Returns counters, if it had to make some, which must stay alive until the launch."""
         if self._has_fields:
             self._batch.point_at(problem)
             if inputs is not None:
@@ -105,18 +109,23 @@ class CallWriter:
                 factors = getattr(problem, name)
                 field.data, (field.batch_stride, field.head_stride) = factors.data_ptr(), steps(factors)
         machine = self._machine
-        return self._assign_counter(problem) if machine.stream or machine.context != self._counts_in else None
+        return self._assign_counters(problem) if machine.stream or machine.context != self._counts_in else None
 
-    def _assign_counter(self, problem: Problem) -> Tensor | None:
-        """The launches of a stream run in turn, and can share one. A captured launch may be replayed on any stream."""
+    def _assign_counters(self, problem: Problem) -> Tensor | None:
+        """The launches of a stream run in turn, and can share theirs. So can those that one capture takes from it.
+
+        A graph needs others than its stream, because it may be replayed on any.
+        """
         schedule, context, stream = self._schedule, self._machine.context, self._machine.stream
-        slot, self._counts_in = _stream_slots[context, stream], 0
-        if slot < STREAM_SLOTS and (not stream or (stream != PER_THREAD_STREAM and not driver.is_capturing(stream))):
-            schedule.counter, schedule.stream_slot, self._counts_in = 0, slot, 0 if stream else context
-            return None
-        counter = problem.q.new_zeros((), dtype=torch.int32)
-        schedule.counter = counter.data_ptr()
-        return counter
+        owner, self._counts_in = (context, stream, stream and driver.capture_id(stream)), 0
+        may_add = len(_stream_slots) < STREAM_SLOTS - (_SLOTS_LEFT_TO_STREAMS if owner[2] else 0)
+        if stream != PER_THREAD_STREAM and (may_add or owner in _stream_slots):
+            if (slot := _stream_slots[owner]) < STREAM_SLOTS:
+                schedule.own_counters, schedule.stream_slot, self._counts_in = 0, slot, 0 if stream else context
+                return None
+        counters = problem.q.new_zeros(3, dtype=torch.int32)
+        schedule.own_counters = counters.data_ptr()
+        return counters
 
     def _point_at_inputs(self, inputs: ScoreInputs) -> None:
         call, (mask, bias, slopes, sinks) = self._call, inputs
@@ -138,7 +147,7 @@ class CallWriter:
             call, sizes, (entries, _, _, keys) = self._call, self._sizes, values.shape
             batch = sizes.batch if table is None else entries
             layout = Layout(batch, sizes.seq_q, sizes.heads, keys, batch_stride, row_stride, head_stride)
-            lay_out_map(self._bias_map, layout, values.itemsize, self._block_rows if self._by_keys else GROUP_ROWS)
+            lay_out_map(self._bias_map, layout, values.itemsize, *self._bias_box)
             call.bias_has_keys, call.bias_batch.table = has_keys, _address(table)
             self._schedule.batch_first = batch > 1 and batch_stride == 0 and head_stride != 0
             self._of_bias = geometry if table is None else None

@@ -31,6 +31,11 @@ class Config:
         return set()
 
     @property
+    def operand_types(self) -> tuple[str, str]:
+        """Of the products whose left operand is in shared memory, and of those whose is in registers."""
+        return self.dtype, self.dtype
+
+    @property
     def derived(self) -> dict[str, int]:
         """Further constants, which follow from the fields."""
         return {}
@@ -97,11 +102,14 @@ class Attention(Config):
     stages: int = 2
     bias_stages: int = 1
     # For the forward alone.
-    fp8_cache: bool = False
-    fp8_mma: bool = False
+    fp8_cache: bool = False  # V is widened, and so is K without `fp8_qk`
+    fp8_qk: bool = False
+    fp8_mma: bool = False  # both products are in FP8
     piece: int = 0  # rows of a paged cache that one copy moves
     pack_gqa: int = 1  # query heads that share a warpgroup's rows
     split: bool = False
+    tree: bool = False
+    tree_depths: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,10 +124,10 @@ class Fp8Values(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeSplits(Attention):
-    file = "helpers/merge_splits.cu"
+class TreeDepths(Attention):
+    file = "helpers/tree_depths.cu"
 
-    tile_span: int
+    slices: int = 4  # CTAs for each sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +138,8 @@ class Forward(Attention):
     block_k: int
     q_buffers: int = 2
     v_in_k: bool = False
+    gathers: bool = False
+    fp8_stages: int = 1
 
     @property
     def halves(self) -> int:
@@ -138,7 +148,7 @@ class Forward(Attention):
     @property
     def depth(self) -> int:
         """Of Q and K, in elements of 16 bits."""
-        return self.dim // 2 if self.fp8_mma else self.dim
+        return self.dim // 2 if self.fp8_mma or self.fp8_qk else self.dim
 
     @functools.cached_property
     def tile_span(self) -> int:
@@ -160,18 +170,29 @@ class Forward(Attention):
         return self.fp8_mma and self.dim_v <= 128
 
     @property
+    def widest_pv(self) -> int:
+        """ptxas takes no instruction that needs more registers than a thread has at the launch."""
+        return 128 if self.threads > 3 * WARPGROUP and self.dim_v // self.halves > 192 else 256
+
+    @property
     def threads(self) -> int:
-        return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + self.fp8_cache)
+        return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + self.gathers)
 
     @property
     def widths(self) -> set[int]:
-        return {self.block_k, self.dim_v // self.halves} | ({8} if self.rounded_sums else set())
+        columns = self.dim_v // self.halves
+        of_pv = {min(columns, self.widest_pv), columns % self.widest_pv} - {0}
+        return {self.block_k, *of_pv} | ({8} if self.rounded_sums else set())
+
+    @property
+    def operand_types(self) -> tuple[str, str]:
+        of_pv = "e4m3" if self.fp8_mma else "f16" if self.fp8_cache and not self.v_in_k else self.dtype
+        return "e4m3" if self.fp8_mma or self.fp8_qk else self.dtype, of_pv
 
     @property
     def derived(self) -> dict[str, int]:
-        listed = self.masked and self.block_q == 128  # the height of a plan's tiles
-        return {"listed": listed} | {
-            name: getattr(self, name) for name in ("halves", "staged", "reads_once", "rounded_sums")
+        return {"listed": self.masked} | {
+            name: getattr(self, name) for name in ("halves", "staged", "reads_once", "rounded_sums", "widest_pv")
         }
 
 

@@ -54,6 +54,22 @@ class OperandMap(TensorMapWriter):
         return self.describe(tensor, tensor.shape, tensor.stride(), tensor.data_ptr())
 
 
+class OperandRows:
+    """K or V for a kernel that gathers them. It takes the place of an `OperandMap`."""
+
+    def __init__(self, target: Rows, order: Order) -> None:
+        self._rows, self._order = target, order
+
+    def describe(self, tensor: Tensor, *_: object) -> Tensor:
+        tensor = addressable(tensor, self._order)
+        lay_out_rows(self._rows, layouts.of(tensor, self._order), tensor.itemsize)
+        self._rows.data = tensor.data_ptr()
+        return tensor
+
+    def point_at(self, address: int) -> None:
+        self._rows.data = address
+
+
 def lay_out_map(
     writer: TensorMapWriter,
     layout: Sequence[int],

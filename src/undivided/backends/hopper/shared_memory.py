@@ -8,7 +8,10 @@ from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forw
 
 LIMIT = 227 * 1024
 
-_ALLOWANCE = 1504  # bytes for the barriers and the board, which memory.cuh declares after the buffers
+_ALLOWANCE = {
+    Forward: 1900,
+    Backward: 1568,
+}  # bytes for the barriers and the board, which memory.cuh declares after the buffers
 _LINE_BYTES = 128  # over which the swizzle works
 _MATRIX_ALIGNMENT = 1024
 _WARPS = 4  # in a warpgroup
@@ -20,6 +23,8 @@ class _Type(NamedTuple):
     alignment: int = _MATRIX_ALIGNMENT
 
 
+_VECTOR = _Type("float4", 16, 16)
+
 # A name, a type, and either the lengths of a plain array of that, or the count of an `Array`, which may be 0.
 _Buffer = tuple[str, _Type, tuple[int, ...] | int]
 
@@ -30,7 +35,7 @@ def size(config: Config) -> int:
     for _, item, shape in _buffers(config):
         count = shape if isinstance(shape, int) else math.prod(shape)
         end = round_up(end, item.alignment) + count * item.size if count else end + 1
-    return end and round_up(end + _ALLOWANCE, _MATRIX_ALIGNMENT)
+    return end and round_up(end + _ALLOWANCE[type(config)], _MATRIX_ALIGNMENT)
 
 
 def cpp_members(config: Config) -> str:
@@ -54,17 +59,19 @@ def _buffers(config: Config) -> list[_Buffer]:
 
 
 def _of_forward(c: Forward) -> list[_Buffer]:
-    row_groups, fp8_stages = c.block_q // GROUP_ROWS, c.stages * c.fp8_cache
+    row_groups, fp8_stages = c.block_q // GROUP_ROWS, c.fp8_stages * (c.fp8_cache and not c.v_in_k)
+    pieces = 64 if c.block_k >= 32 else 128  # bytes of a row that its lanes gather at once
     q_or_output = _matrix(GROUP_ROWS, max(c.depth, c.dim_v) if c.staged else c.depth)
     values = _matrix(c.dim_v, c.block_k // 2) if c.fp8_mma else _matrix(c.block_k, c.dim_v)  # see fp8_values.cu
     return [
         ("q", q_or_output, (c.q_buffers, row_groups)),
         ("k", _matrix(c.block_k, c.depth), (c.stages,)),
         ("v", values, 0 if c.v_in_k else c.stages),
-        ("fp8_k", _matrix(c.block_k, c.dim // 2), fp8_stages),
-        ("fp8_v", _matrix(c.block_k, c.dim_v // 2), fp8_stages),
         ("bias", _bias_block(c.block_k, False, c.bias_bits), bool(c.bias_bits) * row_groups * c.bias_stages),
         ("ones", _Type("Ones", 8 * _LINE_BYTES), int(c.rounded_sums)),
+        ("fp8_k", _VECTOR, (not c.fp8_qk) * fp8_stages * c.block_k * round_up(c.dim, pieces) // 16),
+        ("fp8_v", _VECTOR, fp8_stages * c.block_k * round_up(c.dim_v, pieces) // 16),
+        ("p", _VECTOR, (c.halves - 1) * GROUP_ROWS * (c.block_k // 8 + 1)),
     ]
 
 

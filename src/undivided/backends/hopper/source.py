@@ -10,7 +10,7 @@ from undivided.backends.hopper.configs import Config
 from undivided.jit import structs
 from undivided.jit.source import Source
 
-STREAM_SLOTS = 256  # streams for which a loaded kernel keeps a ticket counter
+STREAM_SLOTS = 4096  # streams and captures for which a loaded kernel keeps counters
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--use_fast_math", "--device-as-default-execution-space")
 _DESCRIPTOR_HIGH = "0x40000040"  # the 128-byte swizzle, and 1,024 bytes between groups of 8 rows
@@ -76,9 +76,10 @@ def source(config: Config) -> Source:
     constants = f'#define KERNEL {name}\n#define DTYPE "{dtype}"\n'
     constants += f"#define SHARED_BUFFERS {shared_memory.cpp_members(config)}\n"
     constants += "".join(f"constexpr int {key.upper()} = {int(value)};\n" for key, value in fields.items())
-    operand = "e4m3" if fields.get("fp8_mma") else dtype
     products = "".join(
-        _mma(width, operand, registers) for width in sorted(config.widths) for registers in (False, True)
+        _mma(width, config.operand_types[registers], registers)
+        for width in sorted(config.widths)
+        for registers in (False, True)
     )
     headers = {file: _files()[file] for file in sorted(_included(config.file))}
     headers |= {"config.cuh": constants, "fields.cuh": _fields(), "mma.cuh": products}

@@ -1,53 +1,71 @@
 """The workspace in which the chunks of split keys leave their results. splits.cuh says how they are cut."""
 
+import ctypes
+
 from torch import Tensor
 
 from undivided.backends.common.plans import Machine
-from undivided.backends.common.splits import FIXED_CHUNK_KEYS, LEAST_CHUNK_KEYS, MOST_FIXED_CHUNKS, MOST_FIXED_QUERIES
-from undivided.backends.hopper.arguments import Splits
-from undivided.backends.hopper.configs import Forward
+from undivided.backends.common.splits import FIXED_CHUNK_KEYS, MOST_FIXED_CHUNKS, MOST_FIXED_QUERIES
+from undivided.backends.hopper.arguments import ChunkRecord, Splits
+from undivided.backends.hopper.configs import Forward, round_up
 from undivided.core.problem import Sizes
 from undivided.core.spec import Spec
 
 _JOBS_PER_CTA = 4
-_MERGING_CTAS_PER_SM = 4
+_LEAST_CHUNK_KEYS = 128
+_RECORD_FLOATS = ctypes.sizeof(ChunkRecord) // 4
+_ANY_NUMBER = 2**30
+
+# What one SM does in a microsecond, and how long a trip through the count of chunks and the merge takes.
+_FLOPS, _BYTES, _MERGE_MICROSECONDS = 5.5e6, 45e3, 2.5
+_MEMORY_BYTES = 3e6  # what all of them get from memory
 
 
 class SplitWriter:
     def __init__(self, spec: Spec, machine: Machine, splits: Splits) -> None:
         self._machine, self._splits, self._partials = machine, splits, splits.partials
-        self._is_fixed, self._is_uneven = spec.options.deterministic, spec.packed or "q_lengths" in spec.given
-        splits.most_chunks, splits.jobs_per_cta = self._is_fixed * MOST_FIXED_CHUNKS, _JOBS_PER_CTA
+        self._is_fixed = splits.is_fixed = spec.options.deterministic
+        splits.most_chunks, splits.jobs_per_cta = MOST_FIXED_CHUNKS if self._is_fixed else _ANY_NUMBER, _JOBS_PER_CTA
+        self._config: Forward | None = None
 
-    def resize(self, sizes: Sizes, config: Forward) -> int:
-        """Returns the most jobs that splitting can add."""
-        splits, is_fixed, sms, pack_gqa = self._splits, self._is_fixed, self._machine.sms, config.pack_gqa
-        _, seq_q, heads, _, _, _, sequences, seq_k = sizes
-        least = -(-(FIXED_CHUNK_KEYS if is_fixed else LEAST_CHUNK_KEYS) // config.block_k)
-        chunks, queries = -(-seq_k // (least * config.block_k)), min(seq_q, config.tile_span)
-        if is_fixed:
-            chunks, queries = min(chunks, MOST_FIXED_CHUNKS), min(queries, MOST_FIXED_QUERIES)
-        may_split = chunks > 1 and (seq_q == queries or self._is_uneven)
-        jobs = may_split * sequences * heads // pack_gqa * chunks
-        self.merging_blocks = may_split * min(sequences * heads, _MERGING_CTAS_PER_SM * sms)
-        # Otherwise a chunk is as long as it takes for each CTA to get its jobs. A sequence is only split if it is
-        # longer than that, so rounding up at most doubles them.
-        slots = jobs if is_fixed else min(jobs, 2 * _JOBS_PER_CTA * sms + heads)
-
-        row, partials = config.dim_v + 4, self._partials  # floats, each in the place of two elements
-        splits.least_blocks, splits.most_queries, partials.dim, partials.head_stride = (
-            least,
-            queries,
-            2 * config.dim_v,
-            2 * row,
-        )
-        partials.row_stride, partials.batch_stride = 2 * row * pack_gqa, 2 * row * pack_gqa * queries
-        self._record_floats = 2 * (sequences + sequences % 2)
-        self._floats = self._record_floats + slots * queries * pack_gqa * row
-        return jobs
+    def resize(self, sizes: Sizes, config: Forward, tiles: int) -> int:
+        """For a call with at most so many tiles. Returns the most jobs that splitting can add."""
+        splits, pack_gqa, queries = self._splits, config.pack_gqa, min(sizes.seq_q, config.tile_span)
+        if config is not self._config:
+            self._switch_to(config)
+        chunks = -(-sizes.seq_k // (splits.least_blocks * config.block_k))
+        if self._is_fixed:
+            queries = min(queries, MOST_FIXED_QUERIES)
+            tiles = sizes.sequences * sizes.heads // pack_gqa
+            slots = (chunks > 1) * tiles * min(chunks, MOST_FIXED_CHUNKS)
+        else:
+            # A chunk is at least as long as it takes for each CTA to get its jobs. A tile is only split if it is
+            # longer than that, so rounding up at most doubles them.
+            slots = (chunks > 1) * min(tiles * chunks, 2 * _JOBS_PER_CTA * self._machine.sms + 1)
+        slot_floats = queries * pack_gqa * (config.dim_v + 8)
+        splits.most_queries, self._partials.batch_stride = queries, 2 * slot_floats
+        self._record_floats = round_up(slots * _RECORD_FLOATS, 32)
+        self._floats = self._record_floats + slots * slot_floats
+        return slots
 
     def allocate(self) -> Tensor:
         workspace = self._machine.floats(self._floats)
         self._splits.records = start = workspace.data_ptr()
         self._partials.data = start + 4 * self._record_floats
         return workspace
+
+    def _switch_to(self, config: Forward) -> None:
+        splits, partials, row = self._splits, self._partials, 2 * (config.dim_v + 8)  # a float is two elements
+        partials.dim, partials.head_stride, partials.row_stride = 2 * config.dim_v, row, row * config.pack_gqa
+        splits.least_blocks = -(-(FIXED_CHUNK_KEYS if self._is_fixed else _LEAST_CHUNK_KEYS) // config.block_k)
+
+        channels = config.dim + config.dim_v
+        block_bytes = config.block_k * (config.dim if config.v_in_k else channels) * (1 if config.fp8_cache else 2)
+        block_time = max(2 * config.block_q * config.block_k * channels / _FLOPS, block_bytes / _BYTES)
+        # Taller tiles may share their keys with others, which then come from L2.
+        splits.saturating_ctas = _MEMORY_BYTES * block_time / block_bytes if config.reads_once else _ANY_NUMBER
+        splits.merge_time = _MERGE_MICROSECONDS / block_time
+        splits.chunk_time = (
+            2 * 4 * config.dim_v * config.block_q / _BYTES / block_time * (0.25 if config.reads_once else 1)
+        )
+        self._config = config

@@ -32,7 +32,7 @@ template <int TILE_ROWS> struct Background {
 
   // Once all of a tile's additions to dQ have landed.
   DEVICE void report_summed(int unit) const {
-    if (progress) count_one(&progress->units[unit].summed);
+    if (progress) count_up(&progress->units[unit].summed);
   }
 
   // By a warp: does tasks of preprocessing, or with POSTPROCESS of postprocessing. All that are left, or just one.
@@ -57,7 +57,7 @@ template <int TILE_ROWS> struct Background {
       }
       if (POSTPROCESS) continue;
       fence_global_for_async();
-      count_one(&progress->units[unit].preprocessed);
+      count_up(&progress->units[unit].preprocessed);
     } while (goes_on);
   }
 

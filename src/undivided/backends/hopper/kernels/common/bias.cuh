@@ -49,13 +49,16 @@ template <int GROUPS, int WIDTH, bool BY_KEYS> class BiasLoader {
       int batch = call.bias_batch[tile.rows.batch];
       list.walk(shared.board, tile, heads, false, [&](Block block, int head) {
         ROLLED for (int group = 0; group < GROUPS; ++group) {
-          int row = tile.row + group * GROUP_ROWS;
+          int row = tile.row + group * GROUP_SPAN;
           int column = tile.column + block.index * WIDTH;
           Place at = {BY_KEYS ? column : row, BY_KEYS ? tile.columns.head + head : tile.rows.head, batch};
           int key = call.bias_has_keys ? (BY_KEYS ? row : column) : 0;
           auto& target = shared.bias[group * BIAS_STAGES + ring.slot];
           shared.bias_pipe[group].await_free(ring);
-          target.matrix.load(call.bias, at, shared.bias_pipe[group].full[ring.slot], key * target.SPREAD);
+          Barrier& full = shared.bias_pipe[group].full[ring.slot];
+          constexpr int BOX_ROWS = BY_KEYS ? WIDTH : PACK_GQA * GROUP_SPAN;
+          target.matrix.template load<BiasBlock<WIDTH, BY_KEYS>::Storage::BREADTH, BOX_ROWS>(
+              call.bias, at, full, key * target.SPREAD);
         }
         ring.advance();
       });

@@ -32,6 +32,16 @@ DEVICE int own_columns_before(int column) {
   return 2 * (shifted >> 3) + min(shifted & 7, 2);
 }
 
+// For a bit for each of this thread's columns, in each of its rows.
+template <int N> DEVICE void mask_by_bits(float (&scores)[N], const u32 (&visible)[2]) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int c = 0; c < N / 2; ++c) {
+      float& score = scores[element_at(half, c)];
+      score = visible[half] & (1u << c) ? score : -INFINITY;
+    }
+  }
+}
+
 // For the warpgroup's scores that start at a row and column of the tile.
 template <int N>
 DEVICE void mask_outside_band(float (&scores)[N], const Band band, int first_row, int first_column) {
@@ -76,6 +86,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
         UNROLL for (int i = 0; i < WIDTH / 32; ++i)
           words[half] |= (visible[half][i] >> 2 * quad_lane & 0x03030303) << 2 * i;
       }
+    } else if constexpr (PACK_GQA > 1) {
+      read_for_packed_heads(mask, rows, first_column, seq_q, seq_k);
     } else {
       // Each lane reads the warp's 16 queries of two neighbouring keys, and hands them to the lanes that hold those.
       constexpr int WORDS = (WIDTH + 63) / 64;
@@ -89,7 +101,8 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
   }
 
   DEVICE void apply(float (&scores)[WIDTH / 2]) const {
-    UNROLL for (int position = 0; position < 64; ++position) {
+    if constexpr (PACK_GQA > 1) mask_by_bits(scores, words);
+    UNROLL for (int position = 0; PACK_GQA == 1 && position < 64; ++position) {
       int word = position / 32;
       int byte = position / 8 % 4;
       int bit = position % 8;
@@ -101,4 +114,20 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
 
  private:
   u32 words[2];
+
+  // The heads share the mask. Each lane reads all the warpgroup's queries of two neighbouring keys, and the lanes that
+  // hold those pick their own.
+  DEVICE void read_for_packed_heads(const Mask& mask, Place rows, int first_column, int seq_q, int seq_k) {
+    constexpr int KEYS = (WIDTH + 63) / 64 * 2, WORDS = 32 % GROUP_SPAN ? 2 : 1;
+    int keys[KEYS];
+    UNROLL for (int i = 0; i < KEYS; ++i) keys[i] = first_column + i / 2 * 64 + 2 * lane_index() + i % 2;
+    u32 visible[KEYS][WORDS];
+    mask.read(visible, rows.batch, rows.head, keys, rows.row & ~31, seq_q, seq_k);
+    words[0] = words[1] = 0;
+    UNROLL for (int c = 0; c < WIDTH / 4; ++c) {
+      const auto& of_key = visible[c / 16 * 2 + c % 2];
+      u32 queries = from_quad(__funnelshift_r(of_key[0], of_key[WORDS - 1], rows.row), c / 2 % 8);
+      UNROLL for (int half = 0; half < 2; ++half) words[half] |= (queries >> own_row(half) % 32 & 1) << c;
+    }
+  }
 };

@@ -113,12 +113,20 @@ DEVICE void start_dot_columns(float (&result)[N], const A& a, int a_column, cons
   mma_commit();
 }
 
-// Starts result = a b, or adds that to it, with a in registers, for the columns of b from `column`.
-template <int N, int M, class B>
+// Starts result = a b, or adds that to it, with a in registers, for the columns of b from `column`. One instruction
+// takes the first WIDEST columns, and another any more.
+template <int WIDEST = 256, int N, int M, class B>
 DEVICE void start_product(float (&result)[N], const u32 (&a)[M], const B& b, bool add, int column = 0) {
+  constexpr int FIRST = 2 * N < WIDEST ? N : WIDEST / 2;
   u32 right = b.descriptor() + column / LINE * B::step(0, LINE);
   mma_begin();
-  UNROLL for (int i = 0; i < M / 4; ++i) mma<1>(result, a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
+  UNROLL for (int i = 0; i < M / 4; ++i) {
+    mma<1>(reinterpret_cast<float(&)[FIRST]>(result), a + 4 * i, right + B::step(i * MMA_DEPTH, 0), add || i > 0);
+    if constexpr (FIRST < N) {
+      auto& rest = reinterpret_cast<float(&)[N - FIRST]>(result[FIRST]);
+      mma<1>(rest, a + 4 * i, right + B::step(i * MMA_DEPTH, WIDEST), add || i > 0);
+    }
+  }
   mma_commit();
 }
 
@@ -141,8 +149,8 @@ template <int N> DEVICE void round_to_operand(u32 (&fours)[N], const float (&val
 }
 
 // Likewise in 16 bits, where the order stays.
-template <int N> DEVICE void round_to_operand(u32 (&pairs)[N], const float (&values)[2 * N]) {
-  UNROLL for (int i = 0; i < N; ++i) pairs[i] = round_pair(values[2 * i], values[2 * i + 1]);
+template <bool TO_F16 = false, int N> DEVICE void round_to_operand(u32 (&pairs)[N], const float (&values)[2 * N]) {
+  UNROLL for (int i = 0; i < N; ++i) pairs[i] = round_pair<TO_F16>(values[2 * i], values[2 * i + 1]);
   pin(pairs);
 }
 

@@ -91,9 +91,10 @@ DEVICE float only_after(float power, float x) {
 }
 
 // Two neighbouring elements in one register.
-DEVICE u32 round_pair(float low, float high) {
+template <bool TO_F16 = false> DEVICE u32 round_pair(float low, float high) {
   u32 pair;
-  asm("cvt.rn." DTYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  if (TO_F16) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn." DTYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
@@ -117,12 +118,12 @@ DEVICE u32 round_to_fp8(float a, float b, float c, float d) {
   return four;
 }
 
-// Eight e4m3 numbers as elements. The hardware converts them only to fp16.
-DEVICE uint4 widen_fp8(u32 low, u32 high) {
+// Eight e4m3 numbers as elements, or in a quarter of the instructions as fp16, to which the hardware converts them.
+template <bool TO_F16> DEVICE uint4 widen_fp8(u32 low, u32 high) {
   u32 pairs[4];
   UNROLL for (int i = 0; i < 4; ++i) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"(Element((i < 2 ? low : high) >> i % 2 * 16)));
-    if (DTYPE[0] != 'b') continue;
+    if (TO_F16) continue;
     float2 values = widen_f16_pair(pairs[i]);
     pairs[i] = round_pair(values.x, values.y);
   }
@@ -151,6 +152,26 @@ DEVICE void store_if(bool really, float* target, float x) {
 DEVICE void store_if(bool really, void* target, float x, float y) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }"
                ::"r"(u32(really)), "l"(target), "f"(x), "f"(y) : "memory");
+}
+
+// Likewise, these leave their targets as they are unless `really`.
+DEVICE void load_if(bool really, const int* source, int& x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
+               : "+r"(x) : "r"(u32(really)), "l"(source) : "memory");
+}
+DEVICE void load_if(bool really, const float* source, float& x, float& y) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.v2.f32 {%0, %1}, [%3]; }"
+               : "+f"(x), "+f"(y) : "r"(u32(really)), "l"(source) : "memory");
+}
+DEVICE void load_if(bool really, const float* source, float* four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]) : "r"(u32(really)), "l"(source) : "memory");
+}
+
+// Into L2.
+DEVICE void prefetch_sector(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+DEVICE void prefetch_bytes(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
 // Nobody will read these 128 bytes again, so L2 need not write them back.
@@ -185,12 +206,6 @@ DEVICE uint4 load_vector(u32 address) {
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
   return v;
 }
-DEVICE uint4 load_vector_or_zeros(bool really, u32 address) {
-  uint4 v = {};
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"(address), "r"(u32(really)) : "memory");
-  return v;
-}
 
 DEVICE void store_pair(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
@@ -214,6 +229,16 @@ DEVICE void start_copy(u32 target, const void* source, bool really) {
 // Ends a group of this thread's copies, and waits until at most PENDING groups are in flight.
 template <int PENDING> DEVICE void await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+// The same in two steps.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_committed_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+// `start_copy` for a piece of a row, all of whose line will be wanted.
+DEVICE void start_gather(u32 target, u64 source, bool really) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }"
+               ::"r"(target), "l"(source), "r"(u32(really)) : "memory");
 }
 // Brings a sector into L1 without a wait or a register, by a copy to a word of shared memory that nobody reads.
 // The copies race for that word, to no effect. `prefetch.global.L1` gains nothing.
@@ -250,11 +275,19 @@ struct Watchdog {
 // Counters in global memory, each used by a whole warp.
 DEVICE int draw_ticket(int* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0); }
 
+// `draw_ticket` for lane 0 alone. The warp waits for it only where it is used.
+DEVICE int start_count(int* counter) {
+  int before = 0;
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p atom.relaxed.gpu.global.add.s32 %0, [%1], 1; }"
+               : "+r"(before) : "l"(counter), "r"(lane_index()) : "memory");
+  return before;
+}
+
 // Whoever sees the new count also sees all that this warp has written.
-DEVICE void count_one(int* counter) {
+DEVICE void count_up(int* counter, int amount = 1) {
   __syncwarp();
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.release.gpu.global.add.s32 [%0], 1; }"
-               ::"l"(counter) : "memory");
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.release.gpu.global.add.s32 [%0], %1; }"
+               ::"l"(counter), "r"(amount) : "memory");
 }
 
 // A wait with naps may rightly be long, so no watchdog ends it. After a nap, ptxas 13.0 no longer trusts the warp to
@@ -270,6 +303,13 @@ template <int NAP_NANOSECONDS = 0> DEVICE void await_count(const int* counter, i
   }
   // Only once, since it empties L1.
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+}
+
+// `await_count` in one trip less, for a CTA that has no more use for L1.
+DEVICE void await_count_eagerly(const int* counter, int wanted) {
+  int count = 0;
+  ROLLED for (Watchdog watchdog; !__all_sync(ALL_LANES, count >= wanted); watchdog.check())
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
 }
 
 // In shared memory. NVIDIA's racecheck does not see that one lane's arrival releases what the others did before a
@@ -291,6 +331,11 @@ struct Barrier {
   // By each lane that would otherwise leave it to another.
   DEVICE void arrive_for_racecheck(bool really = true) {
     if (RACECHECK && really) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  // By every lane, each of which counts as one once its copies so far have landed. `init` needs this for each warp.
+  static constexpr int COPYING_WARP = RACECHECK ? 1 : WARP;
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   // By one lane, for the whole warp. The phase also waits for so many bytes of TMA.
   DEVICE void arrive_expecting(int bytes) {

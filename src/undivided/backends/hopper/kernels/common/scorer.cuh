@@ -14,12 +14,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     count = tile_count;
     shared.board.tiles.await(count);
     full = {uniform(tile().full.first), uniform(tile().full.count)};
-    if (FP8_MMA) prescales = uniform(tile().descale_scores != 1);
+    if (TILE_UNITS) prescales = uniform(tile().descale_scores != 1);
     return uniform(tile().blocks);
-  }
-
-  DEVICE Units units(const Tile& tile) const {
-    return FP8_MMA ? Units{tile.unit, tile.unit * LOG2_E} : call.scoring.units;
   }
 
   // Fetches what a block needs from global memory, best while its products run. Returns its index.
@@ -31,6 +27,9 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     if constexpr (MASKED) {
       Place rows = {first_row(), head, tile().mask_batch};
       if (block.partial) mask_bits.read(call.mask, rows, first_column(), call.batch.seq_q, call.batch.seq_k);
+    }
+    if constexpr (TREE) {
+      if (!full.has(block.index)) nodes().read(tree_bits, first_column());
     }
     return block.index;
   }
@@ -56,11 +55,14 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
       shared.bias_pipe[group].release(bias_ring);
       bias_ring.advance();
     } else if (prescales) {
-      if (FP8_MMA) gain = tile().descale_scores;
+      if (TILE_UNITS) gain = tile().descale_scores;
       UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = __fmul_rn(scores[i], gain);
     }
     if (ALIBI) apply_alibi(scores);
-    if (!full.has(block.index)) mask_outside_band(scores, tile().band, group * GROUP_SPAN, block.index * WIDTH);
+    if (!full.has(block.index)) {
+      mask_outside_band(scores, tile().band, group * GROUP_SPAN, block.index * WIDTH);
+      if constexpr (TREE) mask_by_bits(scores, tree_bits);
+    }
     if constexpr (MASKED) {
       if (block.partial) mask_bits.apply(scores);
     }
@@ -83,13 +85,30 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   int head;
   float slopes[2];
   MaskBits<WIDTH, BY_KEYS> mask_bits;
+  u32 tree_bits[2];
 
   DEVICE const Tile& tile() const { return shared.board.tiles[count]; }
   DEVICE float descale() const { return FP8_CACHE ? tile().descale_scores : 1; }
   DEVICE int first_row() const { return tile().row + group * GROUP_SPAN; }
   DEVICE int first_column() const { return tile().column + block.index * WIDTH; }
 
+  DEVICE TreeNodes<WIDTH> nodes() const {
+    const Tile& own = tile();
+    return {call.tree, call.batch, own.rows.below(-own.row), first_row(), own.nodes, own.first_node, own.offset};
+  }
+
   DEVICE void apply_alibi(float (&scores)[WIDTH / 2]) const {
+    if constexpr (TREE) {
+      TreeNodes<WIDTH> tree = nodes();
+      int first = first_column() + 2 * (lane_index() % 4);
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
+        scores[i] = fmaf(-slopes[half_of(i)], fabsf(tree.distance(half_of(i), first + column_of(i))), scores[i]);
+    } else {
+      apply_alibi_by_slots(scores);
+    }
+  }
+
+  DEVICE void apply_alibi_by_slots(float (&scores)[WIDTH / 2]) const {
     int offset = BY_KEYS ? -tile().offset : tile().offset;
     int shift = first_row() + offset - first_column() - 2 * (lane_index() % 4);
     float distances[2] = {float(shift + own_row(0)), float(shift + own_row(1))};

@@ -4,33 +4,38 @@
 // Warps
 //   0    plans tiles, and posts them on the board (see tiles.cuh)
 //   1    streams K, asks for the next tile, and brings the mask's bits into L1
-//   2    streams V, and zeroes its rows outside the sequence; in decoding, it first prefetches K and V into L2
+//   2    streams V, and zeroes its rows outside the sequence
 //   3    loads Q, and either streams the bias or stores the staged output
 //   4... consumer warpgroups of 64 rows each, which in 16 bits alternate at the tensor cores (ping-pong). A tile's
 //        last PV is issued with the next tile's first QK, so nothing drains in between. Where a row of the output is
-//        too wide for one warpgroup's registers, two compute the same scores and one of the HALVES each.
-//   With FP8_CACHE, one more warpgroup widens K and V to 16 bits. With FP8_MMA, both products are in FP8.
+//        too wide for one warpgroup's registers, halves.cuh takes their place.
+//        With SPLIT, they end by merging chunks (see merging.cuh).
+//   With GATHERS, one more warpgroup loads K and V, and warps 1 and 2 only pass them on (see gather.cuh).
 //
-// Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K), and with FP8_CACHE as many
-// that are still to be widened; BIAS_STAGES blocks of the bias; and Q_BUFFERS tiles of Q. If STAGED, a spent one of
-// those holds the output for TMA; otherwise the output goes from registers to global memory. Each of these buffers has
-// a Pipe, whose barriers say when it is full and when it is free. ROUNDED_SUMS adds a constant matrix of ones.
+// With FP8_MMA, both products are in FP8. With FP8_CACHE, V is widened to fp16 and P rounded to that, and K is widened
+// to Q's type unless both are in FP8 (FP8_QK).
+//
+// Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K), and FP8_STAGES that are
+// still to be widened; BIAS_STAGES blocks of the bias; with HALVES, one block of P; and Q_BUFFERS tiles of Q. If
+// STAGED, a spent one of those holds the output for TMA; otherwise the output goes from registers to global memory.
+// A Pipe's barriers say when each buffer is full and when it is free. ROUNDED_SUMS adds a constant matrix of ones.
 #include "config.cuh"
 #include "forward/fp8_accumulator.cuh"
-#include "forward/producers.cuh"
-#include "common/scorer.cuh"
-#include "forward/softmax.cuh"
+#include "forward/gather.cuh"
+#include "forward/halves.cuh"
 
 // Two warpgroups have all the registers that they can use from the start.
 constexpr int WARPGROUPS = THREADS / WARPGROUP;
-constexpr int PRODUCER_REGISTERS = WARPGROUPS == 4 ? 32 : FP8_MMA ? 24 : 40;
-constexpr int CONSUMER_REGISTERS = WARPGROUPS == 4 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
+constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : FP8_MMA ? 24 : GROUPS == 1 ? 80 : SPLIT ? 56 : 40;
+constexpr int GATHER_REGISTERS = !GATHERS ? 0 : GROUPS == 1 ? 128 : SPLIT ? 40 : 56;
+constexpr int SPARE_REGISTERS = (WARPGROUPS == 4 ? 512 : 504) - PRODUCER_REGISTERS - GATHER_REGISTERS;
+constexpr int CONSUMER_REGISTERS = SPARE_REGISTERS / GROUPS < 240 ? SPARE_REGISTERS / GROUPS / 8 * 8 : 240;
 
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int group)
-      : arguments(arguments), shared(shared), group(group / HALVES), first_column(group % HALVES * OUT_DIM),
-        ping_pong{group}, scorer(arguments.call, shared, group / HALVES) {}
+      : arguments(arguments), shared(shared), group(group), ping_pong{group}, scorer(arguments.call, shared, group),
+        epilogue(arguments, shared, group) {}
 
   DEVICE void run() {
     if (!open_tile()) return;
@@ -58,7 +63,7 @@ class Consumer {
         start_pv(has_output);
         finish_pv();
       }
-      write_output(count - 1, state);
+      epilogue.write(count - 1, output, state, &rounded_sums);
     }
   }
 
@@ -67,10 +72,10 @@ class Consumer {
 
   const Arguments& arguments;
   Shared& shared;
-  const int group;         // among those with other rows
-  const int first_column;  // of its output
+  const int group;
   const PingPong<FP8_MMA ? 1 : GROUPS> ping_pong;  // FP8's products are too short to be worth a wait
   Scorer<BLOCK_K, false, Shared> scorer;
+  Epilogue<0> epilogue;
   u32 count = 0;  // of the tile whose scores are computed
   int blocks;
   float exponent;  // the softmax's scale
@@ -83,8 +88,8 @@ class Consumer {
 
   DEVICE bool open_tile() {
     blocks = scorer.open(count);
-    exponent = scorer.units(shared.board.tiles[count]).exponent;
-    if (FP8_MMA) exponent = __int_as_float(uniform(__float_as_int(exponent)));
+    exponent = units_of(arguments.call, shared.board.tiles[count]).exponent;
+    if (TILE_UNITS) exponent = __int_as_float(uniform(__float_as_int(exponent)));
     if (blocks) shared.q_pipe[group].await_full(QueryRing::at(count));
     return blocks;
   }
@@ -92,14 +97,13 @@ class Consumer {
   DEVICE void start_qk() { start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]); }
 
   DEVICE void start_pv(bool add) {
-    if constexpr (V_IN_K) return start_product(output, p_operand, shared.k[v_ring.slot], add, first_column);
     shared.v_pipe.await_full(v_ring);
     if constexpr (FP8_MMA) {
       issue_fp8_product(output, p_operand, shared.v[v_ring.slot], add);
       if constexpr (ROUNDED_SUMS) rounded_sums.start(p_operand, shared.ones[0]);
       mma_commit();
     } else {
-      start_product(output, p_operand, shared.v[v_ring.slot], add, first_column);
+      start_product<WIDEST_PV>(output, p_operand, shared.v[v_ring.slot], add);
     }
   }
 
@@ -116,7 +120,7 @@ class Consumer {
     scorer.fetch(left);
     scorer.advance();
     mma_wait<PENDING>(s);
-    if (!V_IN_K) shared.k_pipe.release(k_ring);
+    shared.k_pipe.release(k_ring);
     k_ring.advance();
     if (!STAGED) shared.q_pipe[group].release(QueryRing::at(count), left == 0);
     scorer.softcap(s);
@@ -126,7 +130,7 @@ class Consumer {
   DEVICE void finish_pv() {
     mma_wait<0>(output);
     if (ROUNDED_SUMS) rounded_sums.finish();
-    (V_IN_K ? shared.k_pipe : shared.v_pipe).release(v_ring);
+    shared.v_pipe.release(v_ring);
     v_ring.advance();
   }
 
@@ -155,76 +159,13 @@ class Consumer {
     if (!ROUNDED_SUMS) softmax.sum_block(p);
     if (PV_RUNS) finish_pv();
     if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : 0; });
-    round_to_operand(p_operand, p);
+    round_p(p_operand, p);
     if (ROUNDED_SUMS && arguments.lse) softmax.sum_block(p);  // the LSE needs more bits
   }
 
   DEVICE void rescale_output() {
     UNROLL for (int i = 0; i < OUT_DIM / 2; ++i) output[i] *= softmax.rescale[half_of(i)];
     if (ROUNDED_SUMS) rounded_sums.rescale(softmax.rescale);
-  }
-
-  // The epilogue: normalises the output of a tile, and writes it with its LSE.
-  DEVICE void write_output(u32 finished, const SoftmaxState& state) {
-    const Tile& tile = shared.board.tiles[finished];
-    Units units = scorer.units(tile);
-    int first = group * GROUP_SPAN;
-    OwnRows rows = own_rows(tile.rows.below(first), tile.rows_to_write - first);
-    float descale = FP8_CACHE || FP8_MMA ? tile.descale_values : 1;
-    float sums[2];
-    RowResult results[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      bool is_padding = !tile.band.has_row(first + own_row(half));
-      sums[half] = quad_sum(state.row_sum[half]);
-      int head = rows.at[half].head;
-      auto result_of = [&](float sum) {
-        return row_result(state.row_max[half], sum, is_padding, arguments.call.scoring, units, head);
-      };
-      results[half] = result_of(ROUNDED_SUMS ? rounded_sums.take(half) : sums[half]);
-      if (ROUNDED_SUMS) results[half].lse = result_of(sums[half]).lse;
-      results[half].factor *= descale;
-    }
-    zero_rows_if(output, {results[0].fully_masked, results[1].fully_masked});
-    if (SPLIT && uniform(tile.slot) >= 0) {
-      OwnRows slot = own_rows({first, 0, tile.slot}, arguments.call.splits.most_queries - first);
-      return write_partial(slot, state, sums, results, descale);
-    }
-    if (arguments.lse) write_statistics(rows, results);
-    auto pair = [&](int i) {
-      return round_pair(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
-    };
-    if (PACKED ? uniform(is_staged(tile, group)) : STAGED) {
-      auto& stage = shared.q[finished % Q_BUFFERS][group];
-      stage.write<OUT_DIM>(stage.own_start(), pair);
-      publish_shared();
-    } else {
-      arguments.out.from_column(first_column).write<OUT_DIM>(pair, rows);
-    }
-    if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
-  }
-
-  // Of the four lanes that share two rows, the first two write one each.
-  DEVICE void write_statistics(const OwnRows& rows, const RowResult (&results)[2]) const {
-    bool second = lane_index() % 2;
-    RowResult result = second ? results[1] : results[0];
-    i64 at = arguments.call.batch.query_index(second ? rows.at[1] : rows.at[0]);
-    bool writes = (lane_index() % 4 < 2) & (second ? rows.exists[1] : rows.exists[0]) & (first_column == 0);
-    store_if(writes, arguments.lse + at, result.lse);
-    store_if(writes && arguments.stats, &arguments.stats[at].x, result.base);
-    store_if(writes && arguments.stats, &arguments.stats[at].y, result.shift);
-  }
-
-  // For merge_splits.cu: the unnormalised output of a chunk of the keys, with its row max and row sum.
-  DEVICE void write_partial(const OwnRows& rows, const SoftmaxState& state, const float (&sums)[2],
-                            const RowResult (&results)[2], float descale) const {
-    const Rows& partials = arguments.call.splits.partials;
-    partials.from_column(2 * first_column).write_floats(output, rows, descale);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      bool writes = rows.exists[half] & (lane_index() % 4 == 0) & (first_column == 0);
-      bool fully_masked = results[half].fully_masked;
-      Element* after_output = partials.at(rows.at[half]) + 2 * DIM_V;
-      store_if(writes, after_output, fully_masked ? -INFINITY : state.row_max[half], fully_masked ? 0 : sums[half]);
-    }
   }
 };
 
@@ -235,21 +176,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
   if (warp == 0 && elected()) shared.init();
   if (warp == 1 && elected()) {
     prefetch_map(arguments.q);
-    prefetch_map(arguments.k);
-    prefetch_map(arguments.v);
+    if (!GATHERS) prefetch_map(arguments.k);
+    if (!GATHERS) prefetch_map(arguments.v);
   }
+  if (SERVES && warp >= 4 && warp < 8) warm_caches(arguments, threadIdx.x - WARPGROUP);
   if constexpr (ROUNDED_SUMS) shared.ones[0].fill();
   __syncthreads();
   if (warp < 4) {
     if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) Planner<TILE_SPAN, BLOCK_K, false>(arguments.call, shared.board, PACK_GQA).run();
+    if (warp == 0) plan_tiles(arguments, shared);
     if (warp == 1) stream_keys(arguments, shared);
-    if (READS_ONCE && warp == 2) prefetch_first_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
-  } else {
+  } else if (!GATHERS || warp < 4 * (1 + GROUPS)) {
     if (WARPGROUPS > 2) grow_registers<CONSUMER_REGISTERS>();
-    if (!FP8_CACHE || warp < 4 * (1 + GROUPS)) Consumer(arguments, shared, warp / 4 - 1).run();
-    else widen_blocks(shared);
+    if constexpr (HALVES == 1) Consumer(arguments, shared, warp / 4 - 1).run();
+    else if (warp < 8) run_first_half(arguments, shared);
+    else run_second_half(arguments, shared);
+    if constexpr (SPLIT) Merger(arguments, warp - 4, shared.board.chunks[0]).run();
+  } else if constexpr (GATHERS) {
+    shrink_registers<GATHER_REGISTERS>();
+    gather_blocks(arguments, shared);
   }
 }

@@ -3,6 +3,16 @@
 #include "forward/memory.cuh"
 #include "schedule/planner.cuh"
 
+constexpr bool SERVES = SPLIT || PACK_GQA > 1 || BLOCK_Q == GROUP_ROWS;
+
+// Into L2, where the ring is too short to keep memory busy. With pages, each lane has the place of a piece.
+DEVICE void prefetch_block(const TensorMap& map, Place at) {
+  if (lane_index() < BLOCK_K / (PIECE ? PIECE : BLOCK_K)) {
+    UNROLL for (int column = 0; column < DIM; column += LINE) prefetch_box(map, column, at);
+  }
+  __syncwarp();
+}
+
 // Streams K or V. What the output sums over must be CLEAN. Keys need not be: their scores are replaced.
 template <bool CLEAN, class Block>
 DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block* blocks, Pipe<STAGES>& pipe,
@@ -10,85 +20,68 @@ DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block
   CleanLoader loader{shared.landed, PIECE ? 0x7fffffff : call.batch.seq_k};
   stream_blocks<BLOCK_K, STAGES>(shared.board, 1, leads, [&](Streamed rows, Ring<STAGES> ring) {
     Block& block = blocks[ring.slot];
+    Place piece = PIECE ? call.pages.locate_pieces(rows.at, rows.first, min(rows.end, BLOCK_K)) : Place{};
     auto start = [&](Barrier& landed) {
-      if constexpr (PIECE) call.pages.load<READS_ONCE>(block, map, rows.at, rows.first, rows.end, landed);
+      if constexpr (PIECE) Pages::load<READS_ONCE>(block, map, piece, landed);
       else block.template load<Block::BREADTH, Block::HEIGHT, READS_ONCE>(map, rows.at, landed);
     };
     if (FP8_MMA && !leads) rows.at.row = u32(rows.at.row) / BLOCK_K * DIM_V;  // see fp8_values.cu
     if (leads) rows.warm_mask<BLOCK_Q, BLOCK_K, false>(call, shared.board);
+    if (V_IN_K) prefetch_block(map, PIECE ? piece : rows.at);
     pipe.await_free(ring);
     if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, pipe.full[ring.slot]);
     else start(pipe.full[ring.slot]);
   });
 }
 
+// The tensor cores may read what ordinary copies and stores wrote only after a fence. That waits for all its warp's
+// copies, and would hold up the products of a consumer, so a warp with nothing else to do makes it.
+DEVICE void pass_on_gathered(Shared& shared, Barrier* gathered, Pipe<STAGES>& pipe) {
+  stream_blocks<BLOCK_K, STAGES>(shared.board, 1, false, [&](Streamed, Ring<STAGES> ring) {
+    gathered[ring.slot].wait(ring.phase);
+    publish_shared();
+    pipe.full[ring.slot].arrive();
+  });
+}
+
 DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
-  const Call& call = arguments.call;
-  if constexpr (FP8_CACHE) stream<false>(call, shared, arguments.k, &shared.fp8_k[0], shared.fp8_k_pipe, true);
-  else stream<V_IN_K>(call, shared, arguments.k, shared.k, shared.k_pipe, true);
+  if constexpr (GATHERS) pass_on_gathered(shared, &shared.gathered[0], shared.k_pipe);
+  else stream<V_IN_K>(arguments.call, shared, arguments.k, shared.k, shared.k_pipe, true);
 }
 
 DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
+  if constexpr (GATHERS && !V_IN_K) pass_on_gathered(shared, &shared.gathered[STAGES], shared.v_pipe);
+  else if constexpr (!V_IN_K) stream<!FP8_MMA>(arguments.call, shared, arguments.v, &shared.v[0], shared.v_pipe, false);
+}
+
+DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
+  Planner<TILE_SPAN, BLOCK_K, false> planner(arguments.call, shared.board, PACK_GQA);
+  if constexpr (SPLIT) planner.run_with_splits();
+  else planner.run({arguments.call.schedule, false, SERVES && arguments.call.schedule.takes_turns}, [](const Job&, Tile&) {});
+}
+
+// A small call is a chain of misses: in its argument, the lengths, and the table of pages. So a warpgroup that has
+// nothing to do yet makes them all at once. A prefetch into L2 need not wait for the previous kernel.
+DEVICE void warm_caches(const Arguments& arguments, int thread) {
+  constexpr int LINE_OF_CONSTANTS = 64;
   const Call& call = arguments.call;
-  if constexpr (FP8_CACHE) stream<false>(call, shared, arguments.v, &shared.fp8_v[0], shared.fp8_v_pipe, false);
-  else if constexpr (!V_IN_K) stream<!FP8_MMA>(call, shared, arguments.v, &shared.v[0], shared.v_pipe, false);
-}
-
-// Decoding is bound by memory, which would idle while the previous kernel drains and the planner starts. So a warp
-// brings the keys that will probably come first into L2. A wrong guess costs only their traffic.
-DEVICE void prefetch_first_keys(const Arguments& arguments, Shared& shared) {
-  constexpr int K_COLUMNS = DIM >> FP8_CACHE, V_COLUMNS = V_IN_K ? 0 : DIM_V >> FP8_CACHE;
-  constexpr int BYTES = 160 << 10;  // at most, a box for each lane; over all SMs about as much as L2 keeps
-  constexpr int BLOCKS = ceil_div(BYTES, 2 * (K_COLUMNS + V_COLUMNS) * BLOCK_K);
-  constexpr int BOX_ROWS = PIECE ? PIECE : BLOCK_K;
-  constexpr bool GUESSING = true;
-  static_assert(!READS_ONCE || (SPLIT && !MASKED && !DROPOUT), "the planner's other reads go through L1");
-  const Call& call = arguments.call;
-  Tile tile = Planner<TILE_SPAN, BLOCK_K, false, false, GUESSING>(call, shared.board, PACK_GQA).guess_first_tile();
-  int row = tile.blocks * BLOCK_K - (1 + lane_index()) * BOX_ROWS;
-  if (max(tile.blocks - BLOCKS, 0) * BLOCK_K <= row && row < tile.band.end_column) {
-    Place at = tile.columns.below(row);
-    if (PIECE) at = call.pages.locate(at, /*is_wanted=*/true, GUESSING);
-    UNROLL for (int column = 0; column < K_COLUMNS; column += LINE) prefetch_box(arguments.k, column, at);
-    UNROLL for (int column = 0; column < V_COLUMNS; column += LINE) prefetch_box(arguments.v, column, at);
+  const Batch& batch = call.batch;
+  const char* first = reinterpret_cast<const char*>(&arguments.out);
+  int touched = 0;
+  UNROLL for (int offset = 0; offset < sizeof(Arguments) - 4 * sizeof(TensorMap); offset += LINE_OF_CONSTANTS)
+    if (offset / LINE_OF_CONSTANTS % 4 == uniform(thread / WARP)) touched += *reinterpret_cast<const int*>(first + offset);
+  asm volatile("" ::"r"(touched));
+  auto prefetch = [](const int* values, i64 index, i64 count) {
+    if (values && index < count) prefetch_sector(values + index);
+  };
+  int own = 8 * lane_index();
+  if (thread / WARP == 0) prefetch(batch.kv_lengths, own, batch.sequences);
+  if (thread / WARP == 1) prefetch(batch.cu_seqlens_q, own, batch.sequences);
+  if (thread / WARP == 2) prefetch(call.schedule.counters(), own, 1);
+  if (PIECE) {
+    i64 entries = i64(batch.sequences) * call.pages.per_sequence;
+    prefetch(call.pages.table, thread == 0 ? 0 : 8 * (blockIdx.x + (thread - 1) * gridDim.x), entries);
   }
-  __syncwarp();
-}
-
-// By a warpgroup: turns a block of FP8 into 16-bit elements, and rows outside the sequence into zeros. Neighbouring
-// threads take neighbouring rows, which the swizzle spreads over the banks.
-template <int COLUMNS>
-DEVICE void widen(Matrix<BLOCK_K, COLUMNS>& target, const Matrix<BLOCK_K, COLUMNS / 2>& source, Streamed rows) {
-  static_assert(!FP8_CACHE || WARPGROUP % BLOCK_K == 0);
-  constexpr int SHARING = WARPGROUP / BLOCK_K;  // threads for each row
-  constexpr int EACH = ceil_div(COLUMNS / 16, SHARING);
-  int row = threadIdx.x % BLOCK_K;
-  int first = threadIdx.x % WARPGROUP / BLOCK_K * EACH;
-  bool exists = rows.first <= row && row < rows.end;
-  uint4 loaded[EACH];
-  UNROLL for (int i = 0; i < EACH; ++i)
-    loaded[i] = load_vector_or_zeros(exists && first + i < COLUMNS / 16, source.address(row, 8 * (first + i)));
-  UNROLL for (int i = 0; i < EACH; ++i) {
-    if (COLUMNS / 16 % SHARING && first + i >= COLUMNS / 16) break;
-    store_vector(target.address(row, 16 * (first + i)), widen_fp8(loaded[i].x, loaded[i].y));
-    store_vector(target.address(row, 16 * (first + i) + 8), widen_fp8(loaded[i].z, loaded[i].w));
-  }
-  publish_shared();
-}
-
-DEVICE void widen_blocks(Shared& shared) {
-  static_assert(!FP8_CACHE || 2 * STAGES <= Board::MOST_STAGES);
-  stream_blocks<BLOCK_K, STAGES>(shared.board, 1, false, [&](Streamed rows, Ring<STAGES> ring) {
-    auto pass_on = [&](auto& sources, Pipe<STAGES>& from, auto& targets, Pipe<STAGES>& to) {
-      from.await_full(ring);
-      to.await_free(ring);
-      if constexpr (FP8_CACHE) widen(targets[ring.slot], sources[ring.slot], rows);
-      from.release(ring);
-      to.full[ring.slot].arrive();
-    };
-    pass_on(shared.fp8_k, shared.fp8_k_pipe, shared.k, shared.k_pipe);
-    pass_on(shared.fp8_v, shared.fp8_v_pipe, shared.v, shared.v_pipe);
-  });
 }
 
 // TMA would write over the next packed sequence.

@@ -30,6 +30,12 @@ template <class Read, class Combine> DEVICE auto reduce_row(const Scores& s, int
   return combine(even, odd);
 }
 
+// To the type of V in shared memory.
+template <int N> DEVICE void round_p(u32 (&operand)[N], const Scores& p) {
+  if constexpr (FP8_MMA) round_to_operand(operand, p);
+  else round_to_operand<FP8_CACHE && !V_IN_K>(operand, p);
+}
+
 // The sums cover only this thread's columns.
 struct SoftmaxState { float row_max[2], row_sum[2]; };
 

@@ -5,19 +5,18 @@
 
 // A tile covers `heads` query heads in a row. With MASKS_PADDING, rows of padding are masked in every block, for a
 // kernel that sums over rows; elsewhere they spoil only their own results, which are not kept.
-// A GUESSING planner does not wait for the previous kernel. It writes nothing, and what it reads may be out of date.
-template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GUESSING = false> class Planner {
+template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class Planner {
  public:
   DEVICE Planner(const Call& call, Board& board, int heads) : call(call), board(board), heads(heads) {
-    if (!GUESSING) await_previous_kernel();  // all that other warps load or store follows from a post
+    await_previous_kernel();  // all that other warps load or store follows from a post
   }
 
   // Calls admit(job, tile) before it plans each tile.
   template <class Admit> DEVICE void run(const Counter counter, Admit admit) {
-    auto tickets = make_tickets();
+    Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads);
     while (true) {
       await_request();
-      int ticket = counter.draw(count == 0);
+      int ticket = counter.draw(count);
       Job job = tickets.find(ticket);
       if (job.rank < 0) {
         counter.retire(ticket, job.tiles);
@@ -26,27 +25,33 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
       int head = job.head * heads;
       // Under a causal mask, late queries and early keys cost the most.
       int index = BY_KEYS ? job.tiles - 1 - job.rank : job.rank;
-      if (LISTED) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
-      Tile& tile = board.tiles[count];
+      if (LISTED && ROWS == PLAN_ROWS) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
       Tile planned;  // by all lanes, and so in uniform registers: the backward's planner has too few others
       admit(job, planned);
-      plan(planned, job.sequence, head, index * ROWS, job.part);
-      if (elected()) tile = planned;
-      __syncwarp();
-      if constexpr (LISTED) post_with_list(tile);
-      else board.tiles.post(count);
-      ++count;
+      plan(planned, job.sequence, head, index * ROWS);
+      post(planned);
     }
   }
 
   DEVICE void run() { run({call.schedule}, [](const Job&, Tile&) {}); }
 
-  DEVICE Tile guess_first_tile() const {
-    Job job = make_tickets().find(blockIdx.x);
-    Tile tile;
-    plan(tile, job.sequence, job.head * heads, job.rank * ROWS, job.part);
-    if (job.rank < 0) make_empty(tile);
-    return tile;
+  // In the place of `run`.
+  DEVICE void run_with_splits() {
+    SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads);
+    int chunks = 0, last_slot = -1;
+    for (Job job; (job = tickets.next()).rank >= 0; tickets.draw()) {
+      Tile planned;
+      plan(planned, job.sequence, job.head * heads, job.rank * ROWS, {}, job.chunk);
+      post(planned, job.chunk);
+      if (job.chunk.slot >= 0) {
+        if (elected()) call.splits.records[job.chunk.slot] = board.chunks[0].last = record(planned, job.chunk, last_slot);
+        last_slot = job.chunk.slot;
+        ++chunks;
+      }
+      await_request();
+    }
+    if (elected()) board.chunks[0].count = chunks, board.chunks[0].of_all_ctas = tickets.all_chunks;
+    close();
   }
 
   DEVICE void await_request() const { board.tile_wanted.wait(count - 1); }
@@ -68,7 +73,10 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
   }
 
   DEVICE void close() {
-    if (elected()) board.tiles[count].blocks = 0;
+    if (elected()) {
+      board.tiles[count].blocks = 0;
+      if (SPLIT) board.tiles[count].slot = -1;
+    }
     board.tiles.post(count);
   }
 
@@ -76,6 +84,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
   // Blocks start at the first visible column, unless they must line up with a mask's cells, a bias's 16 bytes,
   // transposed values or pages.
   static constexpr bool WHOLE_BLOCKS = MASKED || BIAS_BITS || FP8_MMA;
+  static constexpr int PLAN_ROWS = 2 * CELL;  // of a tile of a mask's plan, within one of which a listed tile lies
   static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : WHOLE_BLOCKS ? WIDTH : PIECE ? PIECE : 1;
 
   const Call& call;
@@ -84,14 +93,31 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
   u32 count = 0;   // of tiles posted
   u32 listed = 0;  // of blocks posted
 
-  DEVICE auto make_tickets() const {
-    int head_groups = u32(call.batch.heads) / heads;
-    if constexpr (SPLIT) return SplitTickets<ROWS, WIDTH, GRAIN>(call.batch, call.splits, head_groups, GUESSING);
-    else return Tickets<ROWS, BY_KEYS>(call.batch, call.schedule, head_groups);
+  DEVICE void post(const Tile& planned, Chunk chunk = {}) {
+    Tile& tile = board.tiles[count];
+    if (elected()) tile = planned;
+    __syncwarp();
+    if constexpr (LISTED) post_with_list(tile, chunk);
+    else board.tiles.post(count);
+    ++count;
   }
 
-  DEVICE void plan(Tile& tile, int index, int head, int row, Part part) const {
-    Sequence sequence(call.batch, index, GUESSING);
+  DEVICE ChunkRecord record(const Tile& tile, Chunk chunk, int previous_slot) const {
+    return {tile.rows.row, tile.rows.head, tile.rows.batch, tile.band.end_row, min(tile.rows_to_write, ROWS),
+            chunk.index, chunk.count, chunk.slot - chunk.index * chunk.slot_stride, chunk.slot_stride, previous_slot,
+            units_of(call, tile)};
+  }
+
+  // Which of so many blocks or grains are a chunk's. Chunks differ by one at most.
+  static DEVICE Span share_of(Chunk chunk, u32 all) {
+    if (!SPLIT) return {0, int(all)};
+    int each = all / chunk.count, rest = all % chunk.count;
+    return {each * chunk.index + min(chunk.index, rest), each + (chunk.index < rest)};
+  }
+
+  DEVICE void plan(Tile& tile, int index, int head, int row, Part part = {}, Chunk chunk = {}) const {
+    Sequence sequence(call.batch, index);
+    if (TREE) call.tree.leave_only_causal(sequence);
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
     // The first queries may see no key, as under left padding. They count as padding too.
@@ -103,8 +129,18 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
     int end_row = min(whole.end_row, row + ROWS);
     int first = max(max(whole.first_column, first_row + whole.lower), part.from);
     int end = min(min(whole.end_column, end_row - 1 + whole.upper), part.to);
+    int first_node = sequence.k_length - sequence.q_length;
+    Positions positions = TREE ? call.tree.positions(call.batch, sequence, first_row, end_row) : Positions{};
+    if (TREE) first = max(i64(first), min(positions.least - call.batch.left, i64(first_node)));
     bool empty = end_row <= first_row || end <= first;
     int column = empty ? part.from : u32(first) / GRAIN * GRAIN;
+    if (SPLIT && !LISTED && !empty) {
+      Span blocks = share_of(chunk, ceil_div(end - column, WIDTH));
+      column += blocks.first * WIDTH;
+      first = max(first, column);
+      end = min(end, column + blocks.count * WIDTH);
+      empty = blocks.count == 0;
+    }
     if (PIECE) {
       // Pages that no row sees may have been given away, and are not followed.
       whole.first_column = first;
@@ -114,7 +150,15 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
     tile.blocks = ceil_div(end - column, WIDTH);
     tile.band = {row + whole.lower - column, row + whole.upper - column, first_row - row, end_row - row,
                  whole.first_column - column, whole.end_column - column};
-    tile.full = full_blocks<WIDTH>(tile.band);
+    Band plain = tile.band;
+    if (TREE) {
+      plain.first_column = clamp<i64>(positions.most - call.batch.left - column, plain.first_column, 1 << 30);
+      plain.end_column = clamp<i64>(min(positions.least + call.batch.right + 1, i64(first_node)) - column, 0, plain.end_column);
+      tile.nodes = sequence.q_length;
+      tile.first_node = first_node;
+      tile.offset = sequence.offset;
+    }
+    tile.full = full_blocks<WIDTH>(plain);
     if (MASKS_PADDING && end_row - first_row < ROWS) tile.full.count = 0;
     int kv_head = u32(head) / call.batch.group;
     tile.rows = {row_span.first + row, BY_KEYS ? kv_head : head, sequence.batch};
@@ -131,19 +175,18 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);
-    if (!GUESSING && (FP8_CACHE || FP8_MMA)) {
+    if (FP8_CACHE || FP8_MMA) {
       auto factor = [&](const PerHead<const float>& factors) {
         return factors.data ? *factors.of(real_index, kv_head) : 1;
       };
       float of_scores = factor(call.descale_q) * factor(call.descale_k);
-      // With FP8_MMA an instruction for each score costs too much, so the factor joins the softmax's scale if it can.
       float gain = call.scoring.gain * of_scores;
       bool is_ordinary = 1e-20f < gain && gain < 1e20f;
       tile.unit = is_ordinary ? gain : 1;
-      tile.descale_scores = !FP8_MMA ? of_scores : is_ordinary ? 1 : gain;
+      tile.descale_scores = !TILE_UNITS ? of_scores : is_ordinary ? 1 : gain;
       tile.descale_values = factor(call.descale_v);
     }
-    if (SPLIT) tile.slot = part.slot;
+    if (SPLIT) tile.slot = chunk.slot;
     if (empty) make_empty(tile);
   }
 
@@ -163,19 +206,20 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
   DEVICE uint2 grains(const Tile& tile, int word, int first, int end) const {
     if (32 * word + 32 <= first || 32 * word >= end) return {0, 0};
     int head = BY_KEYS ? tile.columns.head : tile.rows.head;
-    uint2 cells = call.mask_plan.word(tile.mask_batch, head, tile.row / ROWS, word);
+    uint2 cells = call.mask_plan.word(tile.mask_batch, head, tile.row / PLAN_ROWS, word);
     if (CELLS_PER_GRAIN == 2) cells = {(cells.x | cells.x >> 1) & 0x55555555, cells.y & cells.y >> 1};
     return {cells.x & low_bits(end - 32 * word) & ~low_bits(first - 32 * word), cells.y};
   }
 
-  DEVICE void post_with_list(Tile& tile) {
-    static_assert(!LISTED || (ROWS == 2 * CELL && (WIDTH == 32 || WIDTH == 64 || WIDTH == 128)));
+  DEVICE void post_with_list(Tile& tile, Chunk chunk) {
+    static_assert(!LISTED || (ROWS <= PLAN_ROWS && (WIDTH == 32 || WIDTH == 64 || WIDTH == 128)));
     int first = tile.column / CELL;
     int end = tile.band.end_column ? first + ceil_div(tile.blocks * WIDTH, CELL) : first;
     int found = 0;
     ROLLED for (int word = first / 32 + lane_index(); 32 * word < end; word += WARP)
       found += __popc(grains(tile, word, first, end).x);
-    found = __reduce_add_sync(ALL_LANES, found);
+    Span wanted = share_of(chunk, __reduce_add_sync(ALL_LANES, found));
+    found = wanted.count;
     __syncwarp();
     if (elected()) {
       tile.blocks = found * BLOCKS_PER_GRAIN;
@@ -187,6 +231,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
 
     ROLLED for (int lowest = (end - 1) / 32 - (WARP - 1); lowest + WARP > first / 32; lowest -= WARP) {
       uint2 own = grains(tile, lowest + lane_index(), first, end);
+      if (SPLIT) own.x = take_grains(own.x, wanted);
       ROLLED while (u32 busy = __ballot_sync(ALL_LANES, own.x != 0)) {
         int owner = highest_bit(busy);
         int bit = highest_bit(own.x);
@@ -196,6 +241,21 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false, bool GU
         UNROLL for (int i = BLOCKS_PER_GRAIN - 1; i >= 0; --i) post_block({(cell - first) * CELL / WIDTH + i, partial});
       }
     }
+  }
+
+  // Of the lanes' bits, counted from the highest of the last lane, keeps those that are wanted. `wanted` moves on.
+  static DEVICE u32 take_grains(u32 bits, Span& wanted) {
+    int up_to_own = Search::running_sum(__popc(bits));
+    int all = __shfl_sync(ALL_LANES, up_to_own, WARP - 1);
+    u32 kept = 0;
+    ROLLED for (int rank = all - up_to_own - wanted.first; bits && rank < wanted.count; ++rank) {
+      u32 highest = 1u << highest_bit(bits);
+      kept |= rank >= 0 ? highest : 0;
+      bits ^= highest;
+    }
+    __syncwarp();
+    wanted.first -= all;
+    return kept;
   }
 
   DEVICE void post_block(Block block) {

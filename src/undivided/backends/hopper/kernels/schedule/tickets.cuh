@@ -7,22 +7,31 @@
 #pragma once
 #include "common/sequences.cuh"
 
-// The next ticket, for each stream that has run this kernel. A kernel leaves its counter at zero.
-__device__ int stream_counters[STREAM_SLOTS];
+// For each stream that has run this kernel: the next ticket, that of the second queue of splits.cuh, and the count of
+// merging.cuh. A kernel leaves them at zero.
+__device__ int stream_counters[STREAM_SLOTS][4];
 
-struct Schedule { FIELDS(Schedule) };
+struct Schedule {
+  FIELDS(Schedule)
 
-// Some of a tile's columns, counted in their sequence. A tile whose keys are split leaves its result in a slot.
-struct Part {
-  int from = 0, to = 0x7fffffff;
+  DEVICE int* counters() const { return own_counters ? own_counters : stream_counters[stream_slot]; }
+};
+
+// Some of a tile's columns, counted in their sequence.
+struct Part { int from = 0, to = 0x7fffffff; };
+
+// Which of the chunks of a tile's keys a job is, and where it leaves its result. A whole tile has no slot.
+struct Chunk {
   int slot = -1;
+  int index = 0, count = 1;
+  int slot_stride = 0;  // from one to the next
 };
 
 // Rank 0 is the last tile of its head to be handed out. A negative rank means that none is left, and `tiles`
 // then counts those of all heads.
 struct Job {
   int sequence, head, rank, tiles;
-  Part part = {};
+  Chunk chunk = {};
 
   static DEVICE Job beyond(int all_tiles) { return {0, 0, -1, all_tiles}; }
 };
@@ -32,17 +41,18 @@ struct Job {
 struct Counter {
   const Schedule& schedule;
   const bool is_awaited = false;
+  const bool takes_turns = false;  // tiles are so short that a trip to the counter would outlast them
 
-  DEVICE int* address() const { return schedule.counter ? schedule.counter : stream_counters + schedule.stream_slot; }
-
-  DEVICE int draw(bool is_first) const {
-    if (is_awaited) return draw_ticket(address());
-    return is_first ? blockIdx.x : draw_ticket(address()) + gridDim.x;
+  // For the CTA's `count`th job.
+  DEVICE int draw(u32 count) const {
+    if (is_awaited) return draw_ticket(schedule.counters());
+    if (takes_turns) return blockIdx.x + count * gridDim.x;
+    return count == 0 ? blockIdx.x : draw_ticket(schedule.counters()) + gridDim.x;
   }
 
   // Each CTA draws exactly one ticket beyond the last job, and the last to do so resets the counter.
-  DEVICE void retire(int ticket, int jobs) const {
-    if (ticket == jobs + gridDim.x - 1 && elected()) *address() = 0;
+  DEVICE void retire(int ticket, int jobs, int queue = 0) const {
+    if (ticket == jobs + gridDim.x - 1 && elected()) schedule.counters()[queue] = 0;
   }
 };
 
@@ -53,11 +63,15 @@ struct Search {
   int passed = 0;  // tickets that belong to sequences before `sequence`; in the end, all of them
   int sequence = FIRST;
   int pass = 0;
+  int in_first_pass = 0;  // tickets, once that has ended
 
   // Returns the number of jobs of the sequence at which it stops, or 0 at the end.
-  template <class Count> DEVICE int advance_to(int ticket, const Batch& batch, int passes, Count count_jobs) {
+  // All lanes call prepare() before those that have a sequence call count_jobs(index).
+  template <class Prepare, class Count>
+  DEVICE int advance_to(int ticket, const Batch& batch, int passes, Prepare prepare, Count count_jobs) {
     int last = batch.sequences - 1 - FIRST;
     while (pass < passes) {
+      prepare();
       int jobs = sequence + lane_index() <= last ? count_jobs(sequence + lane_index()) : 0;
       int end = passed + running_sum(jobs);
       if (u32 reaching = __ballot_sync(ALL_LANES, ticket < end)) {
@@ -70,7 +84,7 @@ struct Search {
       sequence += WARP;
       if (sequence > last) {
         sequence = FIRST;
-        ++pass;
+        if (pass++ == 0) in_first_pass = passed;
       }
     }
     return 0;
@@ -84,6 +98,21 @@ struct Search {
     return x;
   }
 };
+
+// A head and a rank, for a ticket that is counted back from the last.
+template <bool BY_KEYS>
+DEVICE Job place_in_sections(const Batch& batch, const Schedule& schedule, u32 from_last, u32 all_heads, u32 tiles,
+                             u32 streamed_rows) {
+  u32 sharing = BY_KEYS ? 1 : u32(batch.group) / PACK_GQA;  // heads that stream the same rows
+  u32 width = min(max(schedule.last_section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
+  u32 later_heads = 0;
+  if (from_last >= width * tiles) {
+    width = sharing;
+    later_heads = from_last / (width * tiles) * width;
+  }
+  u32 in_section = from_last - later_heads * tiles;
+  return {0, int(all_heads - 1 - later_heads - in_section % width), int(in_section / width), int(tiles)};
+}
 
 // Tiles have ROWS queries, or with BY_KEYS so many keys.
 template <int ROWS, bool BY_KEYS> class Tickets {
@@ -105,17 +134,8 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   const int heads;
   Search search;
 
-  // Counts back from the last ticket.
   DEVICE Job place(u32 from_last, u32 all_heads, u32 tiles, u32 streamed_rows) const {
-    u32 sharing = BY_KEYS ? 1 : u32(batch.group) / PACK_GQA;  // heads that stream the same rows
-    u32 width = min(max(schedule.last_section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
-    u32 later_heads = 0;
-    if (from_last >= width * tiles) {
-      width = sharing;
-      later_heads = from_last / (width * tiles) * width;
-    }
-    u32 in_section = from_last - later_heads * tiles;
-    return {0, int(all_heads - 1 - later_heads - in_section % width), int(in_section / width), int(tiles)};
+    return place_in_sections<BY_KEYS>(batch, schedule, from_last, all_heads, tiles, streamed_rows);
   }
 
   DEVICE Job find_dense(int ticket) {
@@ -142,7 +162,7 @@ template <int ROWS, bool BY_KEYS> class Tickets {
 
   DEVICE Job find_packed(int ticket) {
     bool sorted = batch.sequences <= MOST_SORTED;
-    int jobs = search.advance_to(ticket, batch, sorted ? 3 : 1, [&](int index) {
+    int jobs = search.advance_to(ticket, batch, sorted ? 3 : 1, [] {}, [&](int index) {
       int streamed = rows_of(index, !BY_KEYS);
       bool is_due = !sorted || search.pass == (streamed < LONG) + (streamed < MEDIUM);
       // Queries without keys need a tile too, or the background would not preprocess and postprocess them.

@@ -21,12 +21,26 @@ struct Tile {
   int mask_batch;
   u32 sequence_hash;
   float descale_scores, descale_values;
-  float unit;           // with FP8_MMA, in place of the call's
+  float unit;           // with TILE_UNITS, in place of the call's
+  int nodes, first_node;  // with TREE: the sequence's queries, and the key that is the first of them
   union {
     int slot;           // with SPLIT: for the result of a chunk of the keys, or -1
     int progress_unit;  // with BACKGROUND: see background.cuh
     int ends_patch;     // with WANT_DBIAS: of the bias's gradient
   };
+};
+
+// With FP8, an instruction for each score costs too much, so a tile's factors join the softmax's scale if they can.
+constexpr bool TILE_UNITS = (FP8_MMA || FP8_CACHE) && !PRESCALE;
+
+DEVICE Units units_of(const Call& call, const Tile& tile) {
+  return TILE_UNITS ? Units{tile.unit, tile.unit * LOG2_E} : call.scoring.units;
+}
+
+// With SPLIT: a CTA's jobs that were chunks, whose records link from the last to the first.
+struct OwnChunks {
+  ChunkRecord last;
+  int count, of_all_ctas;
 };
 
 // `index` counts from the tile's first column. A partial block needs the mask's bits, whatever the band does.
@@ -59,6 +73,7 @@ struct Board {
   Barrier tile_wanted;
   Barrier block_taken[BLOCKS_AHEAD];
   int scratch;  // see warm_sector
+  Array<OwnChunks, SPLIT> chunks;  // complete with the last post
 
   DEVICE void init() {
     tiles.init();

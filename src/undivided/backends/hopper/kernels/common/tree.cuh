@@ -1,0 +1,84 @@
+// A tree of draft tokens. A sequence's queries are its nodes, and so are its last keys, so the tree makes the last
+// blocks partial. With TREE_DEPTHS, for a window or ALiBi, a node's position is that of the first plus its depth.
+#pragma once
+#include "common/masking.cuh"
+#include "common/sequences.cuh"
+
+// The bounds of the positions of some queries.
+struct Positions { i64 least, most; };
+
+struct Tree {
+  FIELDS(Tree)
+
+  // `node` has the row and the batch of a query in its tensor.
+  DEVICE bool sees(Place node, int entry, bool exists) const {
+    return exists && entry < entries && flags[node.batch * batch_stride + node.row * row_stride + entry * entry_stride];
+  }
+
+  DEVICE int depth(const Batch& batch, Place node) const { return depths[i64(node.batch) * batch.seq_q + node.row]; }
+
+  // What the band says goes by slots: the tree takes over the window.
+  DEVICE void leave_only_causal(Sequence& sequence) const {
+    sequence.lower = -sequence.q_length;
+    sequence.upper = is_causal ? clamp<i64>(sequence.offset + 1ll, -sequence.q_length, sequence.k_length) : sequence.k_length;
+  }
+
+  // By a warp, for a sequence's queries from `first` to `end`.
+  DEVICE Positions positions(const Batch& batch, const Sequence& sequence, int first, int end) const {
+    int least = sequence.q_length, most = -1;
+    ROLLED for (int row = first + lane_index(); TREE_DEPTHS && row < end; row += WARP) {
+      int own = depth(batch, {sequence.queries.first + row, 0, sequence.batch});
+      least = min(least, own);
+      most = max(most, own);
+    }
+    if (!TREE_DEPTHS) return {};
+    return {i64(sequence.offset) + __reduce_min_sync(ALL_LANES, least), i64(sequence.offset) + __reduce_max_sync(ALL_LANES, most)};
+  }
+};
+
+// A tile's nodes, as one consumer thread meets them. Keys count in their sequence.
+template <int WIDTH> class TreeNodes {
+ public:
+  // `first` is the place of node 0 among the queries, and `row` the warpgroup's first node.
+  DEVICE TreeNodes(const Tree& tree, const Batch& batch, Place first, int row, int nodes, int first_key, int offset)
+      : tree(tree), batch(batch), first(first), nodes(nodes), first_key(first_key) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      rows[half] = row + own_row(half);
+      positions[half] = i64(offset) + depth_of(rows[half]);
+    }
+  }
+
+  DEVICE i64 distance(int half, int key) const {
+    return positions[half] - (key < first_key ? key : first_key + depth_of(key - first_key));
+  }
+
+  // A bit for each of this thread's columns of the block that starts at a key.
+  DEVICE void read(u32 (&visible)[2], int column) const {
+    static_assert(WIDTH <= 128);
+    auto before = [&](i64 key) { return low_bits(own_columns_before(clamp<i64>(key - column, 0, WIDTH))); };
+    UNROLL for (int half = 0; half < 2; ++half) {
+      visible[half] = before(first_key);
+      if (TREE_DEPTHS) visible[half] &= before(positions[half] + batch.right + 1) & ~before(positions[half] - batch.left);
+    }
+    int end = uniform(min(first_key + nodes - column, WIDTH));
+    ROLLED for (int eight = uniform(max(first_key - column, 0) / 8 * 8); eight < end; eight += 8) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        int half = half_of(i), key = column + eight + 2 * (lane_index() % 4) + i % 2;
+        bool seen = tree.sees(first.below(rows[half]), key - first_key, exists(rows[half]) && exists(key - first_key));
+        if (TREE_DEPTHS) seen &= (distance(half, key) <= batch.left) & (-distance(half, key) <= batch.right);
+        visible[half] |= u32(seen) << (eight / 4 + i % 2);
+      }
+    }
+  }
+
+ private:
+  const Tree& tree;
+  const Batch& batch;
+  const Place first;
+  const int nodes, first_key;
+  int rows[2];
+  i64 positions[2];
+
+  DEVICE bool exists(int node) const { return u32(node) < u32(nodes); }
+  DEVICE int depth_of(int node) const { return TREE_DEPTHS && exists(node) ? tree.depth(batch, first.below(node)) : 0; }
+};
