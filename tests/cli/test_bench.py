@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import undivided as ud
 from undivided.backends import dispatch
 from undivided.cli import main
-from undivided.cli.bench import accuracy, clocks, first_calls, ours, patterns, peers, report, terminal
+from undivided.cli.bench import accuracy, clocks, first_calls, graphs, ours, patterns, peers, report, terminal
 from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case, draw, paginate
 from undivided.cli.bench.compare import compare
 from undivided.cli.bench.measuring import Suite
@@ -38,6 +38,8 @@ LATENT_PAGES = replace(RAGGED, kv_heads=1, dim=24, layout=LATENT, page=4)
 @pytest.fixture(autouse=True)
 def brief_bursts(monkeypatch):
     monkeypatch.setattr(clocks, "MOST_REPEATS", 1)
+    for name, value in {"MOST_LAYERS": 2, "LEAST_CALLS": 2, "WIDTH": 8}.items():
+        monkeypatch.setattr(graphs, name, value)
 
 
 @pytest.fixture

@@ -115,8 +115,8 @@ class Inputs(NamedTuple):
         return Inputs._make([*map(function, self[:4]), *self[4:]])
 
 
-def draw(case: Case, device: torch.device) -> Inputs:
-    generator = torch.Generator(device).manual_seed(0)
+def draw(case: Case, device: torch.device, seed: int = 0) -> Inputs:
+    generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*shape: int) -> Tensor:
         dtype = getattr(torch, case.dtype)

@@ -54,13 +54,21 @@ def host_seconds(step: Step, repeats: int, device: torch.device) -> float:
 
 
 def take_turns(steps: Mapping[str, Step], clock: Clock, device: torch.device) -> dict[str, float]:
-    """Each step's median. The order changes every round, so that none always meets a cool card or a hot one."""
-    repeats = {name: int(BURST_SECONDS / clock(step, 1, device)) for name, step in steps.items()}
+    """Each step's median over rounds of bursts."""
+    fitting = {name: int(BURST_SECONDS / clock(step, 1, device)) for name, step in steps.items()}
+    repeats = {name: min(max(count, 1), MOST_REPEATS) for name, count in fitting.items()}
+    return {name: statistics.median(times) for name, times in rounds(steps, repeats, clock, device).items()}
+
+
+def rounds(
+    steps: Mapping[str, Step], repeats: Mapping[str, int], clock: Clock, device: torch.device
+) -> dict[str, list[float]]:
+    """Each step's time in each round. The order changes, so that none always meets a cool card or a hot one."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for seed in range(ROUNDS):
         for name in random.Random(seed).sample(list(steps), len(steps)):
-            samples[name].append(clock(steps[name], min(max(repeats[name], 1), MOST_REPEATS), device))
-    return {name: statistics.median(times) for name, times in samples.items()}
+            samples[name].append(clock(steps[name], repeats[name], device))
+    return samples
 
 
 def sustain(

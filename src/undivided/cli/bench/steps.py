@@ -20,7 +20,7 @@ class Step:
     run: Callable[[], Sequence[Tensor]]  # gives the output, or the gradients of q, k, v and what else is learned
     restore: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # brings those to the shapes of `Inputs`, untimed
     scope: Scope = contextlib.nullcontext  # entered around many runs, so that its cost is not counted in one
-    instead: tuple[Case, Inputs] | None = None  # a baseline's own problem, which gets a reference of its own
+    instead: tuple[Any, Any] | None = None  # a baseline's own case and inputs, which get a reference of their own
 
     def results(self) -> Sequence[Tensor]:
         with self.scope():
