@@ -77,12 +77,17 @@ def dense(case: Case, inputs: Inputs) -> Step:
 
 def backend(case: Case, device: torch.device) -> str:
     """The name of the back end that `attention` runs."""
-    if forced := _forced_backend(case, device):
+    if forced := forced_backend(case.backend, device):
         return forced
     inputs, keywords, axes = _arguments(case, draw(case, device), raw)
     there, _ = views(case, axes)
     q, k, v = (there(tensor).requires_grad_(case.backward) for tensor in inputs[:3])
     return str(ud.explain(q, k, v, **keywords).backend)
+
+
+def forced_backend(chosen: str, device: torch.device) -> str | None:
+    """Where our kernels can run they must, or a borrowed kernel would be timed under our name."""
+    return chosen or ("hopper" if is_hopper(device) else None)
 
 
 def _baseline(case: Case, inputs: Inputs) -> Step:
@@ -97,7 +102,7 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         "dropout": case.dropout,
         "alibi_slopes": inputs.slopes,
         "sinks": inputs.sinks,
-        "backend": _forced_backend(case, inputs.q.device),
+        "backend": forced_backend(case.backend, inputs.q.device),
     }
     if inputs.descale is not None:
         keywords["descale"] = None, inputs.descale, inputs.descale
@@ -113,8 +118,3 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         return inputs, keywords | {"mask": mask.unflatten(0, (case.groups, -1)), "bias": bias[:, None]}, "gbshd"
     axes = "bhsd" if case.layout == "bhsd" else "bshd"
     return inputs, keywords | {"layout": axes, "bias": bias} | ({} if mask is None else form(mask)), axes
-
-
-def _forced_backend(case: Case, device: torch.device) -> str | None:
-    """Where our kernels can run they must, or a borrowed kernel would be timed under our name."""
-    return case.backend or ("hopper" if is_hopper(device) else None)

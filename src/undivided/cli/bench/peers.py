@@ -60,10 +60,7 @@ def fa2(case: Case, inputs: Inputs) -> Step:
 
 
 def fa3(case: Case, inputs: Inputs) -> Step:
-    # On a card that it was not built for, FlashAttention 3 ends the process instead of raising.
-    if not is_hopper(inputs.q.device):
-        raise UnavailableError("needs an sm_90 GPU")
-    module = _import_fa3()
+    module = import_fa3(inputs.q.device)
     if case.bias or case.mask not in ("", "documents", "window"):
         raise UnavailableError("takes no mask and no bias")
     if module.__name__ == "fa3_fwd_interface" and (case.backward or case.dtype == "float16" or case.mask == "window"):
@@ -80,7 +77,10 @@ def fa3(case: Case, inputs: Inputs) -> Step:
     return step_of(case, inputs, partial(module.flash_attn_func, **options), "bshd")
 
 
-def _import_fa3() -> ModuleType:
+def import_fa3(device: torch.device) -> ModuleType:
+    # On a card that it was not built for, FlashAttention 3 ends the process instead of raising.
+    if not is_hopper(device):
+        raise UnavailableError("needs an sm_90 GPU")
     for name in FA3_MODULES:
         if importlib.util.find_spec(name) and not _is_our_adapter(name):
             return importlib.import_module(name)
