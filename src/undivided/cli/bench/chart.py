@@ -52,4 +52,5 @@ def _panel(axes: Axes, results: Results) -> None:
     axes.set_axisbelow(True)
     for position, row in enumerate(rows):
         label = f"{row.ratio:.2f}\N{MULTIPLICATION SIGN}" if row.ratio else row.fault
-        axes.text(1.01, position, label, transform=axes.get_yaxis_transform(), va="center", fontsize="small")
+        colour = "red" if results.is_marked(row) else "black"
+        axes.text(1.01, position, label, transform=axes.get_yaxis_transform(), va="center", size="small", color=colour)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from undivided.cli import calls
 from undivided.cli.bench import markdown, report
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.compare import compare
-from undivided.cli.bench.measuring import AnySuite, EagerSuite, Suite
+from undivided.cli.bench.measuring import AnySuite, EagerSuite, EngineSuite, LimitSuite, Suite
 from undivided.cli.bench.peers import PEERS
 from undivided.cli.bench.report import Results
 from undivided.cli.bench.suites import CPU, FORWARD, SUITES
@@ -153,7 +154,7 @@ def _matching(names: Iterable[str], texts: Sequence[str] | None) -> set[str]:
 
 def _choose(arguments: argparse.Namespace) -> dict[str, AnySuite]:
     has_gpu = torch.cuda.is_available()
-    suites = {name: SUITES[name] for name in _select(arguments.suites, SUITES)}
+    suites: dict[str, Any] = {name: SUITES[name] for name in _select(arguments.suites, SUITES)}
     if arguments.shape:
         model = FORWARD if has_gpu else CPU
         dtype = arguments.dtype or model.cases[0].dtype
@@ -173,7 +174,9 @@ def _choose(arguments: argparse.Namespace) -> dict[str, AnySuite]:
 def _vary(name: str, suite: AnySuite, arguments: argparse.Namespace, has_gpu: bool) -> AnySuite:
     """The suite as the options ask for it, if it can run that way."""
     if arguments.sustained:
-        if not (isinstance(suite, Suite) and suite.method is compare):
+        if isinstance(suite, LimitSuite):
+            raise UsageError(f"the limits of {name} come from bursts, so it has no --sustained figure")
+        if not (isinstance(suite, EngineSuite) or (isinstance(suite, Suite) and suite.method is compare)):
             raise UsageError(f"{name} times the host, so it has no --sustained figure; run it on its own")
         suite = suite.sustained(arguments.seconds or SUSTAINED_SECONDS)
     if arguments.tiny:
@@ -199,6 +202,8 @@ def _measure(suites: dict[str, AnySuite], json_path: Path | None) -> list[Result
             [report.describe_machine(torch.device(suite.device)), *report.describe_packages(suite.packages)]
         )
         results = Results(name, suite.title, suite.unit, machine, list(suite.contenders))
+        if isinstance(suite, LimitSuite):
+            results = replace(results, machine=f"{machine}, {suite.rates}", allowance=suite.allowance)
         found.append(results)
         for case in terminal.progress(name, suite.cases):
             results.rows.append(suite.measure(case))

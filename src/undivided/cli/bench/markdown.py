@@ -14,7 +14,7 @@ def _section(results: Results) -> str:
     table = [
         _line("Case", *(f"`{name}`" for name in columns), "Ratio"),
         "|---|" + "--:|" * (len(columns) + 1),
-        *(_line(row.case, *map(row.figure_text, columns), row.ratio_text()) for row in results.rows),
+        *(_line(row.case, *map(row.figure_text, columns), results.ratio_text(row)) for row in results.rows),
     ]
     unit = f"{results.unit}, burst / sustained" if results.sustained else results.unit
     remarks = [f"- {remark}" for remark in (*results.summary().splitlines(), *results.notes())]

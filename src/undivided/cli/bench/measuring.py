@@ -11,9 +11,13 @@ from typing import Any, ClassVar
 import torch
 
 import undivided as ud
-from undivided.cli.bench import ours
+from undivided.cli.bench import limits, ours
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.compare import compare, describe
+from undivided.cli.bench.engine import ours as engine_ours
+from undivided.cli.bench.engine import timing as engine_timing
+from undivided.cli.bench.engine.cases import EngineCase
+from undivided.cli.bench.engine.peers import EngineContender
 from undivided.cli.bench.peers import PEERS, flex
 from undivided.cli.bench.report import Row
 from undivided.cli.bench.steps import Contender
@@ -43,8 +47,7 @@ class Suite:
         device = torch.device(self.device)
         row = self.method(case, self.contenders, device)
         work = case.cache_bytes() if case.decode else case.flops(device)  # memory is what limits decoding
-        for times in (row.figures, row.sustained or {}):
-            times.update({name: UNITS[self.unit](work, seconds) for name, seconds in times.items()})
+        _convert(row, self.unit, work)
         if next(iter(self.contenders)) in row.figures:
             row.backend = ours.backend(case, device)
         return row
@@ -101,4 +104,69 @@ class EagerSuite:
         return replace(self, title=f"{self.title} (shrunk: the figures mean nothing)", device=device, tiny=True)
 
 
-AnySuite = Suite | EagerSuite
+@dataclass(frozen=True)
+class EngineSuite:
+    """The steps of a serving engine, against peers."""
+
+    title: str
+    cases: Sequence[EngineCase]
+    contenders: Mapping[str, EngineContender]  # the first is ours
+    device: str = "cuda"
+    sustained_seconds: float = 0
+    unit: ClassVar[str] = "microseconds"
+    packages: ClassVar[tuple[str, ...]] = ()
+
+    def measure(self, case: EngineCase) -> Row:
+        row = engine_timing.compare(case, self.contenders, torch.device(self.device), self.sustained_seconds)
+        _convert(row, self.unit)
+        return row
+
+    def against(self, wanted: Collection[str], tune_flex: bool) -> "EngineSuite":
+        kept = {name: contender for name, contender in self.contenders.items() if name in wanted or name not in PEERS}
+        return replace(self, contenders=kept)
+
+    def sustained(self, seconds: float) -> "EngineSuite":
+        return replace(self, sustained_seconds=seconds)
+
+    def on(self, backend: str) -> "EngineSuite":
+        return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
+
+
+@dataclass(frozen=True)
+class LimitSuite:
+    """The steps of a serving engine, against the card's limits. A ratio is our time over the limit."""
+
+    title: str
+    cases: Sequence[EngineCase]
+    allowance: float  # the ratio above which a row is marked
+    device: str = "cuda"
+    unit: ClassVar[str] = "microseconds"
+    contenders: ClassVar[tuple[str, ...]] = ("undivided", "limit")
+    packages: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def rates(self) -> limits.Rates:
+        return limits.measure(torch.device(self.device))
+
+    def measure(self, case: EngineCase) -> Row:
+        row = engine_timing.compare(case, {"undivided": engine_ours.attention}, torch.device(self.device))
+        row.figures["limit"] = self.rates.limit(case.all_bytes(), case.flops())
+        if "undivided" in row.figures and not row.inaccurate:
+            row.ratio = row.figures["undivided"] / row.figures["limit"]
+        _convert(row, self.unit)
+        return row
+
+    def against(self, wanted: Collection[str], tune_flex: bool) -> "LimitSuite":
+        return self
+
+    def on(self, backend: str) -> "LimitSuite":
+        return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
+
+
+AnySuite = Suite | EagerSuite | EngineSuite | LimitSuite
+
+
+def _convert(row: Row, unit: str, work: float = 0) -> None:
+    """From seconds."""
+    for times in (row.figures, row.sustained or {}):
+        times.update({name: UNITS[unit](work, seconds) for name, seconds in times.items()})

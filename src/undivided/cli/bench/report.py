@@ -16,6 +16,7 @@ import torch
 from undivided.core import devices
 
 LONGEST_REASON = 400  # characters. A compiler's log belongs in the JSON
+MARK = "(!)"
 
 
 @dataclass
@@ -60,6 +61,8 @@ class Results:
     machine: str
     contenders: list[str]
     rows: list[Row] = field(default_factory=list)
+    # If given, a ratio is a time over its limit, so that less is better, and those above this one are marked.
+    allowance: float | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -69,6 +72,12 @@ class Results:
     @property
     def sustained(self) -> bool:
         return any(row.sustained is not None for row in self.rows)
+
+    def is_marked(self, row: Row) -> bool:
+        return self.allowance is not None and row.ratio is not None and row.ratio > self.allowance
+
+    def ratio_text(self, row: Row) -> str:
+        return f"{MARK} {row.ratio_text()}" if self.is_marked(row) else row.ratio_text()
 
     def setting(self) -> str:
         backends = Counter(row.backend for row in self.rows if row.backend)
@@ -81,6 +90,9 @@ class Results:
             "sustained: ": [(row.sustained_ratio, row.case) for row in self.rows if row.sustained_ratio],
         }
         means = [label + self._mean_and_worst(ratios) for label, ratios in lines.items() if ratios]
+        if self.allowance is not None:
+            marked = sum(map(self.is_marked, self.rows))
+            means.append(f"{marked} of {len(self.rows)} rows take over {self.allowance} times their limit {MARK}")
         failed = sum(bool(row.failure) for row in self.rows)
         return "\n".join([*means, f"{failed} of {len(self.rows)} rows failed"] if failed else means)
 
@@ -101,7 +113,7 @@ class Results:
 
     def _mean_and_worst(self, ratios: list[tuple[float, str]]) -> str:
         mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
-        worst, case = min(ratios)
+        worst, case = min(ratios) if self.allowance is None else max(ratios)
         return f"geometric mean {mean:.3f} over {len(ratios)} of {len(self.rows)} rows, worst {worst:.3f} ({case})"
 
 

@@ -8,7 +8,11 @@ from functools import partial
 
 from undivided.cli.bench import first_calls, host, ours
 from undivided.cli.bench.cases import FP8, LATENT, LAYOUTS, Case
-from undivided.cli.bench.measuring import AnySuite, EagerSuite, Suite
+from undivided.cli.bench.engine import ours as engine_ours
+from undivided.cli.bench.engine import peers as engine_peers
+from undivided.cli.bench.engine import rows as engine_rows
+from undivided.cli.bench.engine.cases import EngineCase
+from undivided.cli.bench.measuring import AnySuite, EagerSuite, EngineSuite, LimitSuite, Suite
 from undivided.cli.bench.models import rows as model_rows
 from undivided.cli.bench.models import timing as model_timing
 from undivided.cli.bench.models.cases import ModelCase
@@ -152,6 +156,10 @@ def _models(title: str, cases: Sequence[ModelCase]) -> EagerSuite:
     return EagerSuite(title, cases, "steps/s", model_timing.measure, packages=("transformers", "timm"))
 
 
+def _engine(title: str, cases: Sequence[EngineCase]) -> EngineSuite:
+    return EngineSuite(title, cases, {"undivided": engine_ours.attention, **engine_peers.PEERS})
+
+
 HOST = EagerSuite("The host's share of a call", list(host.CASES), "microseconds", host.measure)
 DENSE = _ours_and("cudnn", "fa4", "fa3", "fa2", "efficient")
 WITHOUT_FA4 = _ours_and("cudnn", "fa3", "fa2", "efficient")  # on sm_90 it has no FP8, and cannot split a cache
@@ -243,6 +251,13 @@ SUITES: dict[str, AnySuite] = {
         {"fp8": ours.attention, "bf16": partial(ours.variant, change=partial(replace, fp8_cache=False))},
         "microseconds",
     ),
+    "engine/steps": _engine("An engine's decoding steps", engine_rows.STEPS),
+    "engine/mixed": _engine("Prefill chunks, alone and among decoding steps", engine_rows.MIXED),
+    "engine/drafts": _engine("Chains and trees of draft tokens", engine_rows.DRAFTS),
+    "engine/fp8-serving": _engine("An engine's steps over an FP8 cache", engine_rows.IN_FP8),
+    "engine/small-pages": _engine("Pages of 1 and of 4 tokens", engine_rows.SMALL_PAGES),
+    "engine/latent": _engine("An engine's steps with latent attention", engine_rows.LATENT),
+    "cliffs": LimitSuite("An engine's steps against the card's limits", engine_rows.CLIFFS, allowance=1.5),
     "layouts": Suite(
         "Other layouts against contiguous bshd", STRIDED, {"strided": ours.attention, "contiguous": ours.contiguous}
     ),

@@ -24,7 +24,8 @@ def show(results: Results) -> None:
     for heading in (*results.columns, "ratio"):
         table.add_column(heading, justify="right")
     for row in results.rows:
-        table.add_row(row.case, *(_cell(row, name) for name in results.columns), row.ratio_text())
+        cells = (_cell(row, name) for name in results.columns)
+        table.add_row(row.case, *cells, results.ratio_text(row), style="bold red" if results.is_marked(row) else None)
 
     console = Console(width=SUSTAINED_WIDTH if results.sustained else WIDTH, markup=False, highlight=False)
     legend = ", burst / sustained" if results.sustained else ""
