@@ -5,14 +5,24 @@ import functools
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import torch
+
+from undivided import jit
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import shared_memory
 from undivided.backends.hopper.configs import Config
 from undivided.backends.hopper.source import source
+from undivided.core import devices
 from undivided.jit import cache, driver, structs
 
 _compilers = ThreadPoolExecutor(8, "undivided-compile")  # NVRTC runs without the GIL
 _started: dict[Config, Future[bytes]] = {}
+
+
+def is_possible(device: torch.device) -> bool:
+    """For the kernels that no dispatch has chosen."""
+    gpu = None if device.type == "meta" else devices.describe(device)
+    return gpu is not None and gpu.is_hopper and not jit.obstacle()
 
 
 def compile_soon(configs: Iterable[Config]) -> None:
