@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from undivided.core import checks
+from undivided.ops import merges
 
 
 def merge(
@@ -21,7 +22,14 @@ def merge(
     """
     heads_first = checks.heads_first(layout)
     outs, lses = _parts("outs", outs), _parts("lses", lses)
+    if (merged := merges.by_kernel(outs, lses, heads_first)) is not None:
+        return merged
+    outs, lses = list(outs), list(lses)
     _check(outs, lses, heads_first)
+    return _by_operations(outs, lses, heads_first)
+
+
+def _by_operations(outs: list[Tensor], lses: list[Tensor], heads_first: bool) -> tuple[Tensor, Tensor]:
     dtype = torch.float64 if outs[0].dtype == torch.float64 else torch.float32
 
     stacked = torch.stack(lses).to(dtype)
@@ -42,12 +50,12 @@ def merge(
     return out.to(outs[0].dtype), lse
 
 
-def _parts(name: str, value: object) -> list[Tensor]:
+def _parts(name: str, value: object) -> list[Tensor] | Tensor:
     if isinstance(value, Tensor) and checks.plain(name, value).ndim == 0:
         raise ValueError(f"{name} must have the parts on its first axis, got a tensor of shape ()")
     if not isinstance(value, (Tensor, Iterable)):
         raise TypeError(f"{name} must be a sequence of tensors or one tensor, got {type(value).__name__}")
-    return list(value)
+    return value if isinstance(value, Tensor) else list(value)
 
 
 def _check(outs: list[Tensor], lses: list[Tensor], heads_first: bool) -> None:

@@ -1,5 +1,6 @@
 """Where the elements of a call's tensors lie, worked out from numbers alone: making a view would take longer."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,10 @@ def dense(batch: int, seq: int, heads: int, dim: int, heads_first: bool) -> Layo
     if heads_first:
         return Layout(batch, seq, heads, dim, heads * seq * dim, dim, seq * dim)
     return Layout(batch, seq, heads, dim, seq * heads * dim, heads * dim, dim)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def of_lse(sizes: Sizes) -> tuple[Sequence[int], Sequence[int]]:
