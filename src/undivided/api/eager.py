@@ -5,6 +5,7 @@ Only a call of plain tensors has a signature, so only the others are searched fo
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from undivided.api.arguments import caches, outputs, problems
@@ -14,7 +15,7 @@ from undivided.api.shortcuts import Shortcuts, WriteShortcuts
 from undivided.backends import dispatch
 from undivided.core import checks, value_checks
 from undivided.core.axes import Axes
-from undivided.core.problem import Append, Problem
+from undivided.core.problem import Append, Problem, Rotation
 from undivided.masks import Mask
 from undivided.ops import appends, route, wrappers
 
@@ -24,6 +25,7 @@ _PACKED = Shortcuts(q_rank=3, q_axis=0, kv_rank=3, kv_axis=0)
 _PAGED = Shortcuts(q_rank=3, q_axis=0, kv_rank=4, kv_axis=0)
 _CACHED = Shortcuts(q_rank=4, q_axis=1, kv_rank=4, kv_axis=1)
 _WRITES = WriteShortcuts()
+_UNWRAPPED = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Dense:
@@ -135,6 +137,47 @@ def attend_cached(
     results = run(problem, job, candidates := dispatch.candidates(backend), out)
     if signature is not None and (job is None or (job.k is k and job.v is v)):
         _CACHED.remember(signature, problem, (q, k_cache, v_cache), given, candidates)
+    return results
+
+
+def attend_rotated(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, shared: Shared, fields: dict[str, Any], rotation: Rotation
+) -> Results | None:
+    """For adapters: `attend_cached` with q and k rotated, if one launch can do that and append.
+
+    Otherwise it returns None, and has written nothing. So it does for a traced call, and where values are checked.
+    """
+    k, v = fields["k"], fields["v"]
+    if torch.compiler.is_dynamo_compiling() or not _UNWRAPPED.issuperset(map(type, (q, k, v, *rotation[:3]))):
+        return None
+    if not appends.may_rotate(q):
+        return None
+    given = {**fields, "kv_lengths": fields["cache_lengths"], "k_cache": k_cache, "v_cache": v_cache}
+    signature, problem, choice = _CACHED.find(q, k_cache, v_cache, shared, None, given)
+    if signature is None:
+        return None
+    if problem is None or choice is None:
+        problem, job = caches.cached(q, k_cache, v_cache, shared=shared, **fields)
+        if job is None or job.k is not k or job.v is not v:
+            return None
+        dispatch.choose(problem, dispatch.candidates(None))  # it must fail before anything is written
+    if problem.q is not q or problem.options.needs_grad:  # autocast's rounding comes after the rotation
+        return None
+    assert problem.kv_lengths is not None
+    where = problem.kv_lengths, problem.block_table
+    job = Append(k_cache, v_cache, k, v, *where, problem.descale_k, problem.descale_v, False)
+    try:
+        caches.check_rotation(rotation, q)
+        if (written := appends.run_rotated(job, q, rotation)) is None:
+            return None
+    except RuntimeError:
+        _check_layouts(given, q=q)
+        raise
+    rotated = problem._replace(q=written[0], kv_lengths=written[1])
+    if choice is not None:
+        return route.run_planned(choice, rotated, None)
+    results = route.run(rotated, candidates := dispatch.candidates(None))
+    _CACHED.remember(signature, problem, (q, k_cache, v_cache), given, candidates)
     return results
 
 

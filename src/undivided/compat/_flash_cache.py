@@ -6,10 +6,24 @@ import torch
 from torch import Tensor
 
 import undivided as ud
+from undivided.api import eager
+from undivided.api.arguments.shared import Shared
 from undivided.compat import _flash, _flash_sequences, _rotary, _values
 from undivided.compat._flash import Options
 from undivided.compat._flash_sequences import Sequences
 from undivided.core import checks
+from undivided.core.problem import Rotation
+
+_UNUSED = dict.fromkeys(("mask", "bias", "tree_mask"))
+
+
+class Rotary(NamedTuple):
+    """As the caller gave it."""
+
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    starts: Tensor | None = None  # by default, the lengths before the append
 
 
 class Cache(NamedTuple):
@@ -53,21 +67,49 @@ class Tokens(NamedTuple):
 
 
 def direct(
-    tensors: tuple[Any, ...], lengths: Any, table: Tensor | None, starts: Tensor | None, options: Options
+    tensors: tuple[Any, ...],
+    lengths: Any,
+    table: Tensor | None,
+    starts: Tensor | None,
+    rotary: Rotary,
+    options: Options,
 ) -> Any:
     """A decode step's usual call needs no translation, which would double its time on the host.
 
-    `tensors` are q, the caches, k and v. None means that the API refused them, which it does before it writes: the
-    long way then takes the call, or raises in the original's terms.
+    `tensors` are q, the caches, k and v. None means that the API refused them or cannot rotate them, which it says
+    before it writes: the long way then takes the call, or raises in the original's terms.
     """
     q, k_cache, v_cache, k, v = tensors
     try:
         with torch.no_grad():
-            return ud.attention_with_cache(
-                q, k_cache, v_cache, lengths, k=k, v=v, block_table=table, kv_starts=starts, **options
-            )
+            if rotary.cos is rotary.sin is None:
+                return ud.attention_with_cache(
+                    q, k_cache, v_cache, lengths, k=k, v=v, block_table=table, kv_starts=starts, **options
+                )
+            fields = {"cache_lengths": lengths, "k": k, "v": v, "block_table": table, "kv_starts": starts, **_UNUSED}
+            rotation = _rotation(rotary, lengths, options)
+            results = eager.attend_rotated(q, k_cache, v_cache, Shared(**options), fields, rotation)
     except (TypeError, ValueError):
         return None
+    return results if results is None or options["return_lse"] else results[0]
+
+
+def direct_if_rotary(tokens: Tokens, cache: Cache, rotary: Rotary, options: Options) -> Any:
+    """`direct` again, for a call that rotates and whose cache needed translating."""
+    if rotary.cos is None or not tokens.cu_seqlens_q is tokens.cu_seqlens_k is None:
+        return None
+    tensors = tokens.q, cache.k, cache.v, tokens.k, tokens.v
+    return direct(tensors, cache.lengths, cache.table, cache.starts, rotary, options)
+
+
+def is_ordered(options: Options) -> bool:
+    return options["causal"] or options["window"] is not None
+
+
+def _rotation(rotary: Any, lengths: Tensor, options: Options) -> Rotation:
+    """Unchecked."""
+    starts = lengths if rotary.starts is None else rotary.starts
+    return Rotation(rotary.cos, rotary.sin, starts, bool(rotary.interleaved), is_ordered(options))
 
 
 def cache(

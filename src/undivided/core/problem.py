@@ -220,3 +220,13 @@ class Append(NamedTuple):
         """The bound on `starts`."""
         count, size = self.k_cache.shape[:2]
         return size * (count if self.by_slot else 1 if self.block_table is None else self.block_table.shape[1])
+
+
+class Rotation(NamedTuple):
+    """A rotary embedding of a call's queries and of the keys that it appends. Positions are clamped to the tables."""
+
+    cos: Tensor  # (positions, pairs), for the first 2 * pairs channels
+    sin: Tensor
+    starts: Tensor  # (sequences,) int32 or int64 with any stride: the position of each one's first query and new key
+    interleaved: bool  # pair i is channels 2i and 2i + 1, and otherwise i and i + pairs
+    advance_queries: bool  # otherwise all of a sequence's queries take its first position

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from undivided.backends.common import appends
 from undivided.backends.hopper import appends as hopper
+from undivided.backends.hopper import rotated_appends
 from undivided.core import torch_internals, value_checks
-from undivided.core.problem import Append, as_promised
+from undivided.core.problem import Append, Rotation, as_promised
 
 _FIELDS = len(Append._fields)
 
@@ -22,6 +23,19 @@ def run(job: Append) -> Tensor:
         with torch.inference_mode() if job.k_cache.is_inference() or job.v_cache.is_inference() else torch.no_grad():
             appends.append(job.canonical())
     return job.starts if job.by_slot else appends.lengths_after(job)
+
+
+def may_rotate(q: Tensor) -> bool:
+    """Whether `run_rotated` has a kernel for this device and dtype. It checks no values, so none must be due."""
+    return not value_checks.may_read(q) and rotated_appends.has_kernel(q.device, q.dtype)
+
+
+def run_rotated(job: Append, q: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor] | None:
+    """As `run` with rotated keys, where `may_rotate`. Returns the rotated q and the lengths after it.
+
+    Only a kernel does this. If it cannot take these tensors, the result is None and nothing is written.
+    """
+    return rotated_appends.append(job, q, rotation)
 
 
 @torch.library.custom_op(

@@ -10,7 +10,7 @@ from undivided.core import checks
 from undivided.core.axes import CANONICAL
 from undivided.core.checks import FLOATS, INPUTS, INTEGERS
 from undivided.core.fp8 import FP8
-from undivided.core.problem import Append, Problem
+from undivided.core.problem import Append, Problem, Rotation
 from undivided.masks.mask import Mask, attach
 
 _NAMES = ("q", "k_cache", "v_cache")
@@ -81,6 +81,19 @@ def slotted(k_cache: Tensor, v_cache: Tensor, slots: Tensor, k: Tensor, v: Tenso
     given = {} if descale is None else factors(descale, None, k_cache, v_cache, tokens, k_cache.shape[2], "tokens")
     descale_k, descale_v = given.get("descale_k"), given.get("descale_v")
     return Append(k_cache, v_cache, k, v, slots.contiguous(), None, descale_k, descale_v, True)
+
+
+def check_rotation(rotation: Rotation, q: Tensor) -> None:
+    """For a q that has passed its checks."""
+    (batch, _, _, dim), device = q.shape, q.device
+    shape = checks.tensor("cos", rotation.cos, INPUTS, device).shape
+    if checks.tensor("sin", rotation.sin, INPUTS, device).shape != shape or len(shape) != 2 or 2 * shape[1] > dim:
+        raise ValueError(
+            f"cos and sin must each have shape (positions, at most {dim // 2}), "
+            f"got {tuple(shape)} and {tuple(rotation.sin.shape)}"
+        )
+    if checks.tensor("starts", rotation.starts, INTEGERS, device).shape != (batch,):
+        checks.shape("starts", rotation.starts, "(batch,)", (batch,))
 
 
 def _check_savable(problem: Problem) -> None:

@@ -181,17 +181,20 @@ def flash_attn_with_kvcache(
     """
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     options["alibi_slopes"] = alibi_slopes
-    result = None
-    if rotary_cos is rotary_sin is cache_batch_idx is None and isinstance(cache_seqlens, Tensor):
-        result = _flash_cache.direct((q, k_cache, v_cache, k, v), cache_seqlens, block_table, cache_leftpad, options)
+    rotary, result = _flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved), None
+    if cache_batch_idx is None and isinstance(cache_seqlens, Tensor):
+        tensors = q, k_cache, v_cache, k, v
+        result = _flash_cache.direct(tensors, cache_seqlens, block_table, cache_leftpad, rotary, options)
     if result is None:
         tokens = _flash_cache.Tokens(q, k, v).checked()
         cache = _flash_cache.cache(
             tokens, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
         )
-        ordered = options["causal"] or options["window"] is not None
-        tokens = _flash_cache.rotated(tokens, rotary_cos, rotary_sin, rotary_interleaved, cache.lengths, ordered)
-        result = _flash_cache.attend(tokens, cache, options)
+        result = _flash_cache.direct_if_rotary(tokens, cache, rotary, options)
+        if result is None:
+            ordered = _flash_cache.is_ordered(options)
+            tokens = _flash_cache.rotated(tokens, rotary_cos, rotary_sin, rotary_interleaved, cache.lengths, ordered)
+            result = _flash_cache.attend(tokens, cache, options)
     return (result[0], marked(result[1])) if return_softmax_lse else result
 
 

@@ -1,21 +1,14 @@
 """Translates the arguments that only FlashAttention 3 has."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from undivided.api.calls import Descale
 from undivided.compat import _flash, _flash_cache, _flash_qv
-from undivided.compat._flash_cache import Cache, Tokens
+from undivided.compat._flash_cache import Cache, Rotary, Tokens
 from undivided.core import checks
 from undivided.core.fp8 import FP8
-
-
-class Rotary(NamedTuple):
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
-    starts: Tensor | None  # by default, the lengths before the append
 
 
 def descale(
@@ -39,7 +32,10 @@ def attend_to_cache(
     starts = cache.lengths
     if rotary.starts is not None:
         starts = _flash.integers("rotary_seqlens", rotary.starts, tokens.batch(), tokens.q.device)
-    ordered = chunk > 0 or options["causal"] or options["window"] is not None
+    result = _flash_cache.direct_if_rotary(tokens, cache, rotary, options) if qv is None and chunk <= 0 else None
+    if result is not None:
+        return result
+    ordered = chunk > 0 or _flash_cache.is_ordered(options)
     tokens = _flash_cache.rotated(tokens, rotary.cos, rotary.sin, rotary.interleaved, starts, ordered)
     if qv is not None:
         tokens, cache = _flash_qv.latent(tokens, cache, qv)

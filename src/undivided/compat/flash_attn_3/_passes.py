@@ -68,7 +68,7 @@ def _flash_attn_forward(
     elif seqused_q is cu_seqlens_k is None:
         tokens = _flash_cache.Tokens(q, k_new, v_new, cu_seqlens_q, cu_seqlens_k_new).checked()
         cache = _flash_cache.cache(tokens, k, v, seqused_k, kv_batch_idx, leftpad_k, page_table, "page_table")
-        rotary = _extras.Rotary(rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary)
+        rotary = _flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary)
         result, lse = _extras.attend_to_cache(tokens, cache, qv, rotary, options, chunk, max_seqlen_q)
     else:
         name = "cu_seqlens_k" if seqused_q is None else "seqused_q"

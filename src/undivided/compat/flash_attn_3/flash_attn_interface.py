@@ -146,15 +146,16 @@ def flash_attn_with_kvcache(
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     options["descale"] = _extras.descale(q, k_cache, q_descale, k_descale, v_descale)
     chunk, result = _flash.integer("attention_chunk", attention_chunk), None
-    plain = qv is rotary_cos is rotary_sin is cache_batch_idx is cu_seqlens_q is cu_seqlens_k_new is None
+    rotary = _flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
+    plain = qv is cache_batch_idx is cu_seqlens_q is cu_seqlens_k_new is None
     if plain and chunk <= 0 and isinstance(cache_seqlens, Tensor):
-        result = _flash_cache.direct((q, k_cache, v_cache, k, v), cache_seqlens, page_table, cache_leftpad, options)
+        tensors = q, k_cache, v_cache, k, v
+        result = _flash_cache.direct(tensors, cache_seqlens, page_table, cache_leftpad, rotary, options)
     if result is None:
         tokens = _flash_cache.Tokens(q, k, v, cu_seqlens_q, cu_seqlens_k_new).checked()
         cache = _flash_cache.cache(
             tokens, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
         )
-        rotary = _extras.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
         result = _extras.attend_to_cache(tokens, cache, qv, rotary, options, chunk, max_seqlen_q)
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
