@@ -13,7 +13,7 @@ import torch
 from undivided import jit
 from undivided.api import shortcuts
 from undivided.backends import dispatch
-from undivided.backends.hopper import appends, arguments, helper_arguments, launch
+from undivided.backends.hopper import appends, arguments, helper_arguments, launch, merges, rotated_appends
 from undivided.core import devices, torch_internals
 from undivided.jit import driver
 
@@ -27,6 +27,8 @@ _ARGUMENTS = {
     "mask_bits": arguments.MaskBitsArguments,
     "mask_plan": arguments.MaskPlanArguments,
     "append": helper_arguments.AppendArguments,
+    "rotate_append": helper_arguments.RotateAppendArguments,
+    "merge_parts": helper_arguments.MergePartsArguments,
 }
 _MAP = struct.Struct("Q4Q3Q4II")  # the address, sizes, strides, box and L2's fetch
 
@@ -53,6 +55,9 @@ def _flattened(instance, prefix):
         value = getattr(instance, field.name)
         if hasattr(value, "FIELDS"):
             yield from _flattened(value, f"{prefix}{field.name}.")
+        elif field.length and hasattr(value[0], "FIELDS"):
+            for index, item in enumerate(value):
+                yield from _flattened(item, f"{prefix}{field.name}.{index}.")
         else:
             yield prefix + field.name, (list(value) if field.length else value, field.cpp_type.endswith("*"))
 
@@ -102,7 +107,8 @@ class FakeGpu:
 def forget_plans():
     dispatch._takers.clear()
     shortcuts.forget()
-    appends._plan.cache_clear()
+    for cached in (appends._plan, merges._plan, rotated_appends._plan, rotated_appends.has_kernel):
+        cached.cache_clear()
 
 
 @contextlib.contextmanager

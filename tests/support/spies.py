@@ -1,5 +1,7 @@
 """Sees what reaches a back end."""
 
+import torch
+
 from undivided.backends.common.plans import KernelPlan
 from undivided.ops import passes
 
@@ -20,3 +22,14 @@ def forward_problems(monkeypatch, keep=lambda problem: problem.canonical()):
     monkeypatch.setattr(passes, "forward", spy)
     monkeypatch.setattr(KernelPlan, "forward", planned_spy)
     return seen
+
+
+def kernels_on_the_gpu(call):
+    """The names of those that a call runs, in order. It runs twice, since the first time may load them."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type.name == "CUDA" and "Memset" not in event.name]
+    return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
