@@ -39,7 +39,7 @@ def _tests():
         targets = [HOPPER] if case.gpu_only else [BLOCKWISE, HOPPER]
         if not case.gpu_only and ("everything" in name or "append" in name or "descale" in name or "packed" in name):
             targets += [MATH, GPU_BLOCKWISE, FLASH]
-        if not case.latent and (TRITON.device == "cuda" or not case.gpu_only):
+        if TRITON.device == "cuda" or not case.gpu_only:
             targets += [TRITON]
         yield from (pytest.param(case, target, id=f"{name}-{target}", marks=target.marks) for target in targets)
 

@@ -19,9 +19,9 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def reasons(gpu, q=None, needs_grad=False):
+def reasons(gpu, q=None, needs_grad=False, **fields):
     q = empty(1, 8, 2, 64) if q is None else q
-    problem = Problem(q, q, q, Options(1.0, needs_grad=needs_grad))
+    problem = Problem(q, q, q, Options(1.0, needs_grad=needs_grad), **fields)
     with devices.imagine(gpu):
         return "; ".join([*backend.refusals(Spec.of(problem)), *backend.size_refusals(problem, problem.sizes())])
 
@@ -65,9 +65,18 @@ def test_limits(monkeypatch):
     assert not reasons(gpu, wide)
     assert "too little shared memory" in reasons(gpu, wide, needs_grad=True)
     assert not reasons(devices.typical("sm_80"), wide, needs_grad=True)
-    assert "head sizes up to 512" in reasons(gpu, empty(1, 8, 2, 513))
+    assert not reasons(gpu, empty(1, 8, 2, 576))
+    assert "takes head sizes up to 576" in reasons(gpu, empty(1, 8, 2, 577))
+    assert "gradients for head sizes up to 512" in reasons(gpu, empty(1, 8, 2, 513), needs_grad=True)
     assert "not torch.float64" in reasons(gpu, empty(1, 8, 2, 64, dtype=torch.float64))
     assert "at most 2^29 rows" in reasons(gpu, empty(1, 2**29 + 1, 1, 8))
+
+
+def test_a_tree_has_no_gradients(monkeypatch):
+    monkeypatch.setattr(backend, "version", lambda: (3, 5))
+    gpu, tree = devices.typical("sm_80"), empty(1, 8, 8, dtype=torch.bool)
+    assert not reasons(gpu, tree_mask=tree)
+    assert reasons(gpu, needs_grad=True, tree_mask=tree) == "gives no gradients with a tree_mask"
 
 
 def test_a_mask_whose_plan_would_take_gigabytes_is_refused():

@@ -91,7 +91,6 @@ def test_triton_calls_launch_only_kernels_that_are_built(head_sizes, kind):
     pytest.importorskip("triton")
     from support.fake_triton import fake_triton
 
-    head_sizes = tuple(min(size, 512) for size in head_sizes)
     offered = builds.precompiler("triton").builds((9, 0), [torch.bfloat16], [head_sizes], False, kind)
     built = {build.compile.args[0] for build in offered}
     with fake_triton() as gpu:

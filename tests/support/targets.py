@@ -43,7 +43,9 @@ def in_hopper_scope(call, mode):
 
 def in_triton_scope(call, mode):
     """What the Triton kernels promise to run on every GPU."""
-    widest = 256 if call.out_dtype == torch.float32 and mode.gradients else 512
+    if mode.gradients and "tree_mask" in call.options:
+        return False
+    widest = 576 if not mode.gradients else 256 if call.out_dtype == torch.float32 else 512
     return max(call.q.shape[-1], call.v.shape[-1]) <= widest and call.out_dtype != torch.float64
 
 

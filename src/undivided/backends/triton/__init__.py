@@ -13,7 +13,7 @@ from undivided.backends.common.plans import KernelPlan
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, Spec
+from undivided.core.spec import FIRST_RELEASE, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
@@ -27,7 +27,7 @@ _WIDE_FLOAT32_BYTES = 132 * 1024  # 16 rows of each of q, k, v and d_out, and a 
 _MOST_PLANNED_PAIRS = 2**38  # a mask's plan takes 12 bytes a block, which then comes to gigabytes
 
 
-FEATURES = FIRST_RELEASE
+FEATURES = FIRST_RELEASE | TREES
 
 
 def refusals(spec: Spec) -> Iterator[str]:
@@ -37,10 +37,14 @@ def refusals(spec: Spec) -> Iterator[str]:
         yield f"takes float16, bfloat16, float32 and FP8, not {spec.dtype}"
     widest, gpu = max(spec.dim, spec.dim_v), devices.describe(spec.device)
     cramped = gpu is not None and gpu.shared_bytes < _WIDE_FLOAT32_BYTES
-    if widest > 512:
-        yield f"takes head sizes up to 512, not {spec.dim} and {spec.dim_v}"
+    if widest > 576:
+        yield f"takes head sizes up to 576, not {spec.dim} and {spec.dim_v}"
+    elif widest > 512 and spec.options.needs_grad:
+        yield f"gives gradients for head sizes up to 512, not {spec.dim} and {spec.dim_v}"
     elif widest > 256 and spec.dtype is torch.float32 and spec.options.needs_grad and cramped:
         yield "has too little shared memory on this GPU for float32 gradients at head sizes above 256"
+    if "tree_mask" in spec.given and spec.options.needs_grad:
+        yield "gives no gradients with a tree_mask"
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:

@@ -133,6 +133,19 @@ class Splits:
 
 
 @struct
+class Tree:
+    """A `tree_mask` as bytes."""
+
+    entries: Annotated[int, "const u8*"]
+    batch_stride: I64
+    row_stride: I64
+    column_stride: I64
+    depths: Annotated[int, "int*"]  # (batch, Sq), only for a window or ALiBi
+    columns: I32
+    is_causal: I32
+
+
+@struct
 class BiasGradient:
     """For pairs, (slots, Sq, the bias's columns), and zero at first. For rows, (batch, heads, rows)."""
 
@@ -181,6 +194,7 @@ class ForwardArguments:
     pages: Pages
     descale: Descale
     splits: Splits
+    tree: Tree
 
 
 @struct
@@ -189,6 +203,12 @@ class BackwardArguments:
     back: Backward
     grid: Grid
     plan: MaskPlan
+
+
+@struct
+class DepthsArguments:
+    batch: Batch
+    tree: Tree
 
 
 @struct

@@ -9,12 +9,12 @@ from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.results import Results
-from undivided.backends.triton import backward, bias_gradients, calls, launch, mask_plans, tiles
+from undivided.backends.triton import backward, bias_gradients, calls, launch, mask_plans, tiles, trees
 from undivided.backends.triton.arguments import ForwardArguments
 from undivided.backends.triton.calls import address
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.splits import SplitWriter
-from undivided.backends.triton.variants import Variant, intervals_per_key
+from undivided.backends.triton.variants import Variant, intervals_per_key, may_read_v_in_k
 from undivided.core.problem import Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import structs
@@ -29,7 +29,13 @@ def row_class(spec: Spec, rows: int) -> int:
 
 def kernels(spec: Spec, config: Config, is_split: bool) -> list[Config]:
     """A forward kernel, and those that run with it."""
-    return [config, *mask_plans.kernels(spec, [config]), *([tiles.merge(config.variant)] if is_split else [])]
+    depths = [trees.making_depths(config.variant.capability)] if trees.needs_depths(spec) else []
+    return [config, *depths, *mask_plans.kernels(spec, [config]), *([tiles.merge(config.variant)] if is_split else [])]
+
+
+def _starts_alike(problem: Problem) -> bool:
+    """Whether V is a view of K's first channels. A copy of K holds it then too."""
+    return problem.v.data_ptr() == problem.k.data_ptr() and problem.v.stride() == problem.k.stride()
 
 
 class _Kernels(NamedTuple):
@@ -49,19 +55,21 @@ class ForwardPass:
         self._operands = Operands(machine, (q, kv, kv), self._resize)
         self._results = Results(spec, machine, out, functools.partial(calls.lay_out_rows, arguments.call.out))
         self._writer = calls.CallWriter(spec, variant, arguments.call)
-        self._splits = SplitWriter(spec, machine, arguments.splits, variant.widths[1])
+        self._splits = SplitWriter(spec, machine, arguments.splits, variant.chunk_width)
         self._plan_mask = mask_plans.MaskPlanner(machine) if spec.masked else None
+        self._write_tree = trees.TreeWriter(spec, machine, arguments) if variant.tree else None
+        self._may_read_v_in_k = may_read_v_in_k(spec)
         self._descales = [(x, getattr(arguments.descale, x[-1])) for x in spec.given if x.startswith("descale_")]
         self._packs_gqa = not (spec.masked or spec.biased or variant.dropout)
-        self._configs: dict[tuple[int, int], Config] = {}
+        self._configs: dict[tuple[int, int, bool], Config] = {}
         self._loaded: dict[tuple[Config, bool], _Kernels] = {}
 
     def __call__(self, problem: Problem, out: Tensor | None) -> Result:
         arguments, stream, sizes = self._arguments, self._machine.stream, problem.sizes()
+        tree, starts_alike = problem.tree_mask, self._may_read_v_in_k and _starts_alike(problem)
+        details = problem.max_seqlen_q, intervals_per_key(problem), starts_alike, tree is None or tree.shape[-1]
         # Until the launches, nothing that the arguments point at may be freed.
-        _tensors, (q, k, v) = self._operands.fit(
-            problem, sizes, (problem.q, problem.k, problem.v), (problem.max_seqlen_q, intervals_per_key(problem))
-        )
+        _tensors, (q, k, v) = self._operands.fit(problem, sizes, (problem.q, problem.k, problem.v), details)
         main, merge, plannings = self._kernels
         result = self._results.allocate(out)
         arguments.lse = address(result.lse)
@@ -73,6 +81,8 @@ class ForwardPass:
         if self._plan_mask:
             (planned,) = self._plan_mask(problem, sizes, plannings)
             self._call.mask, arguments.plan = planned.mask, planned.plan
+        if self._write_tree and tree is not None:
+            _depths = self._write_tree(tree, sizes)
         _workspace = self._splits.allocate() if merge else None
 
         main(self._programs, stream)
@@ -84,9 +94,12 @@ class ForwardPass:
         spec, splits, pages, group = self._spec, self._splits, self._pages, sizes.heads // sizes.kv_heads
         pack_gqa = group if self._packs_gqa and sizes.seq_q * group <= _MOST_PACKED_ROWS else 1
         longest = min(problem.max_seqlen_q or sizes.seq_q, sizes.seq_q)
-        size_class = rows, intervals = row_class(spec, longest * pack_gqa), intervals_per_key(problem)
+        if problem.tree_mask is not None:
+            longest = min(longest, problem.tree_mask.shape[-1])
+        v_in_k = self._may_read_v_in_k and _starts_alike(problem)
+        size_class = rows, intervals, _ = row_class(spec, longest * pack_gqa), intervals_per_key(problem), v_in_k
         if (config := self._configs.get(size_class)) is None:
-            variant = Variant.of(spec, self._machine.capability, intervals)
+            variant = Variant.of(spec, self._machine.capability, intervals, v_in_k)
             config = self._configs[size_class] = tiles.forward(variant, rows)
 
         self._writer.resize(sizes, *given)

@@ -34,7 +34,7 @@ class PlannedMask(NamedTuple):
 def planning(spec: Spec, config: Config) -> Config:
     """The kernel that plans a mask for another's tiles."""
     variant, (rows, block, _, _) = config.variant, config.tiles
-    shared = _bare(variant.capability)._replace(bits=variant.bits, intervals=variant.intervals)
+    shared = Variant.bare(variant.capability)._replace(bits=variant.bits, intervals=variant.intervals)
     # Whether a block is full depends on the padding in its tile, and decides the order in which blocks are summed.
     all_partial = spec.options.deterministic and config.function == "forward"
     return Config("make_plan", shared, Tiles(rows, block, 8, 1), config.by_keys, all_partial=all_partial)
@@ -46,13 +46,8 @@ def kernels(spec: Spec, configs: Sequence[Config]) -> list[Config]:
     return [*of_booleans, *(planning(spec, config) for config in configs if spec.masked)]
 
 
-def _bare(capability: tuple[int, int]) -> Variant:
-    """Calls of all dtypes and head sizes share these kernels."""
-    return Variant(capability, torch.float16, 0, 0)
-
-
 def _making_bits(capability: tuple[int, int]) -> Config:
-    return Config("make_bits", _bare(capability), _BITS_TILES)
+    return Config("make_bits", Variant.bare(capability), _BITS_TILES)
 
 
 class MaskPlanner:

@@ -1,5 +1,6 @@
 """Lists the kernels that calls will ask for, and compiles them without a GPU."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -11,9 +12,9 @@ import triton
 
 from undivided.backends import triton as backend
 from undivided.backends.common.builds import Build, Features, Report, specs
-from undivided.backends.triton import backward, compiler, forward, launch, tiles
+from undivided.backends.triton import backward, compiler, forward, launch, tiles, trees
 from undivided.backends.triton.configs import Config
-from undivided.backends.triton.variants import Variant
+from undivided.backends.triton.variants import Variant, may_read_v_in_k
 from undivided.core import devices
 from undivided.core.spec import Spec
 
@@ -22,6 +23,10 @@ _EVERY_KIND = (
     Features(mask=True, bias=True, softcap=True, alibi=True, dropout=True),
     Features(gradients=False, fp8_cache=True, page=16),
 )
+_TREE_KINDS = (Features(gradients=False, page=16), Features(gradients=False, alibi=True))
+_LATENT_KINDS = (Features(gradients=False), Features(gradients=False, fp8_cache=True, page=16))
+_LATENT_SIZES = 576, 512
+_NAMED = "fp8_q", "fp8", "paged", "softcap", "alibi", "dropout", "bias", "bits", "tree", "v_in_k"
 
 
 def builds(
@@ -32,9 +37,12 @@ def builds(
     features: Features = Features(),  # noqa: B008  (it is immutable)
 ) -> Iterator[Build]:
     kinds = (features, *_EVERY_KIND) if every_kind else (features,)
-    wanted = [
-        x for dtype, sizes, kind in itertools.product(dtypes, head_sizes, kinds) for x in specs(dtype, *sizes, kind)
-    ]
+    wanted = _specs(dtypes, head_sizes, kinds)
+    if every_kind:
+        wanted += [
+            dataclasses.replace(x, given=x.given | {"tree_mask"}) for x in _specs(dtypes, head_sizes, _TREE_KINDS)
+        ]
+        wanted += _specs(dtypes, [_LATENT_SIZES], _LATENT_KINDS)
     with devices.imagine(devices.typical(capability)):
         taken = [spec for spec in wanted if not any(backend.refusals(spec))]
     configs = dict.fromkeys(config for spec in taken for config in _for_every_size(spec, capability))
@@ -49,10 +57,20 @@ def precompile(config: Config) -> Report:
     return Report(int(usage["REG"]), compiled.metadata.shared, int(usage["STACK"]), (*launch.faults(config, compiled),))
 
 
+def _specs(
+    dtypes: Sequence[torch.dtype], head_sizes: Sequence[tuple[int, int]], kinds: Sequence[Features]
+) -> list[Spec]:
+    requests = itertools.product(dtypes, head_sizes, kinds)
+    return [spec for dtype, sizes, kind in requests for spec in specs(dtype, *sizes, kind)]
+
+
 def _for_every_size(spec: Spec, capability: tuple[int, int]) -> Iterator[Config]:
     variant, needs_grad = Variant.of(spec, capability), spec.options.needs_grad
-    for rows in tiles.ROW_CLASSES:
-        yield from forward.kernels(spec, tiles.forward(variant, forward.row_class(spec, rows)), is_split=not needs_grad)
+    for v_in_k, rows in itertools.product({False, may_read_v_in_k(spec)}, tiles.ROW_CLASSES):
+        config = tiles.forward(variant._replace(v_in_k=v_in_k), forward.row_class(spec, rows))
+        yield from forward.kernels(spec, config, is_split=not needs_grad)
+    if variant.tree:  # for a window too, which no kind names
+        yield trees.making_depths(capability)
     if needs_grad:
         for bias_axes in ("", "qk") if spec.biased else ("",):
             yield from backward.kernels(spec, variant, bias_axes)
@@ -63,9 +81,7 @@ def _name(config: Config) -> str:
     if variant.dim:
         words += [str(variant.dtype).removeprefix("torch."), f"d{variant.dim}", f"v{variant.dim_v}"]
     words.append("{}x{}".format(*config.tiles))
-    words += [
-        x for x in ("fp8_q", "fp8", "paged", "softcap", "alibi", "dropout", "bias", "bits") if getattr(variant, x)
-    ]
+    words += [x for x in _NAMED if getattr(variant, x)]
     if config.by_keys:
         words += ["by_keys"] + ["dk"] * (config.dx and variant.dim > 0) + ["dv"] * config.dv
     return "_".join(words + ["dbias"] * config.bias_pairs + ["all_partial"] * config.all_partial)

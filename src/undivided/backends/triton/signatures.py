@@ -14,7 +14,7 @@ import torch
 
 from undivided.backends.triton import arguments
 from undivided.backends.triton.configs import Config
-from undivided.backends.triton.kernels import backward, forward, masks
+from undivided.backends.triton.kernels import backward, forward, masks, trees
 from undivided.backends.triton.variants import Variant
 from undivided.jit.structs import Field
 
@@ -25,6 +25,7 @@ KERNELS: dict[str, tuple[Any, Any]] = {
     "backward": (backward.backward, arguments.BackwardArguments),
     "make_bits": (masks.make_bits, arguments.MaskBitsArguments),
     "make_plan": (masks.make_plan, arguments.MaskPlanArguments),
+    "make_depths": (trees.make_depths, arguments.DepthsArguments),
 }
 _TYPES = {
     torch.float16: "fp16",

@@ -14,6 +14,7 @@ _PROGRAMS_PER_SM = 2
 # One long sequence must not hold up a batch that fills the GPU, so that is split too, within limits.
 _LONG_CHUNK_KEYS = 2048
 _MOST_PROGRAMS_PER_SM = 32
+_MOST_DRAFTS = 128  # a tree with more nodes is taken for a prompt
 
 
 class SplitWriter:
@@ -22,6 +23,7 @@ class SplitWriter:
         self._is_allowed, self._is_fixed = not spec.options.needs_grad, spec.options.deterministic
         self._has_uneven_queries = spec.packed or "q_lengths" in spec.given
         self._has_uneven_keys = spec.packed or "kv_lengths" in spec.given
+        self._has_trees = "tree_mask" in spec.given
 
     def resize(self, sizes: Sizes, config: Config, pack_gqa: int, longest: int) -> None:
         """For sequences of at most `longest` queries. `merging_programs` is 0 if nothing is split."""
@@ -51,6 +53,8 @@ class SplitWriter:
         if self._is_fixed:
             may_be_few = self._has_uneven_queries or longest <= MOST_FIXED_QUERIES
             return min(sizes.seq_q, MOST_FIXED_QUERIES) if may_be_few else 0
+        if self._has_trees and longest <= _MOST_DRAFTS:
+            return longest
         return min(longest, MOST_FIXED_QUERIES) if self._has_uneven_queries and has_several_tiles else longest
 
     def _cut(self, sizes: Sizes, queries: int, tiles: int, per_chunk: int, rows: int) -> tuple[int, int]:

@@ -5,10 +5,11 @@ import bisect
 import torch
 
 from undivided.backends.triton.configs import Config, Tiles
-from undivided.backends.triton.variants import Variant
+from undivided.backends.triton.variants import TAIL_WIDTH, WIDEST_TILE, Variant
 from undivided.core import devices
 
 _SMALL_SHARED_BYTES = 99 * 1024
+_SPARE_SHARED_BYTES = 4 * 1024  # for a block's weights, and what its warps exchange
 ANY_ROWS = 2**30
 ROW_CLASSES = 16, 64, ANY_ROWS
 MOST_CHUNKS = 64  # of a sequence's keys, which `merge` takes as one block
@@ -56,15 +57,29 @@ def _rule(variant: Variant) -> tuple[Tiles, Tiles, Tiles]:
     return table[max(*variant.widths, 64)]
 
 
+def _with_tail(variant: Variant, rows: int) -> Tiles:
+    """Eight warps share out the output's columns, and each holds all of Q in registers, which limits the rows."""
+    if variant.dtype is torch.float32:
+        return _FLOAT32[WIDEST_TILE][0]
+    room = devices.typical(variant.capability).shared_bytes - _SPARE_SHARED_BYTES
+    block, row_bytes = 32, (WIDEST_TILE + TAIL_WIDTH) * variant.dtype.itemsize
+    block_bytes = block * row_bytes * (1 if variant.v_in_k else 2)
+    rows = 32 if rows > 16 and 32 * row_bytes + block_bytes <= room else 16
+    buffers = min((room - rows * row_bytes) // block_bytes, 2)
+    return Tiles(rows, block, 8, buffers + 1)
+
+
 def row_class(rows: int) -> int:
     """A bound on a sequence's rows, rounded up to one of the few that have a kernel."""
     return ROW_CLASSES[bisect.bisect_left(ROW_CLASSES, rows)]
 
 
 def forward(variant: Variant, rows: int) -> Config:
-    tiles = _rule(variant)[0]
+    tiles = _with_tail(variant, rows) if any(variant.tails) else _rule(variant)[0]
     if rows < tiles.rows:
         tiles = Tiles(rows, tiles.block, 4, tiles.stages)
+    if variant.tree and tiles.rows > 64:  # four warps would spill
+        tiles = tiles._replace(warps=8)
     if variant.paged:  # Triton shares the stages out between the page numbers and the keys
         tiles = tiles._replace(stages=2 * tiles.stages - 1)
     return Config("forward", variant, tiles)

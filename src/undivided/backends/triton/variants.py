@@ -9,6 +9,9 @@ from undivided.backends import triton as backend
 from undivided.core.problem import Problem
 from undivided.core.spec import Spec
 
+# A head that is wider than a tile can be is held as two tiles: its first channels, and a tail.
+WIDEST_TILE, TAIL_WIDTH = 512, 64
+
 
 class Variant(NamedTuple):
     """Lengths, windows, packing, sinks and page sizes are run-time values."""
@@ -27,9 +30,11 @@ class Variant(NamedTuple):
     bias: torch.dtype | None = None
     bits: bool = False
     intervals: int = 0  # for each key
+    tree: bool = False
+    v_in_k: bool = False  # V is a view of K's first channels, and is taken from K's block
 
     @staticmethod
-    def of(spec: Spec, capability: tuple[int, int], intervals: int = 0) -> "Variant":
+    def of(spec: Spec, capability: tuple[int, int], intervals: int = 0, v_in_k: bool = False) -> "Variant":
         options, softcap = spec.options, spec.options.softcap is not None
         return Variant(
             backend.target(capability),
@@ -47,7 +52,14 @@ class Variant(NamedTuple):
             bias=spec.bias_dtype if spec.bias_dtype in (None, spec.out_dtype) else torch.float32,
             bits=not spec.given.isdisjoint(("mask", "mask_bits")),
             intervals=intervals,
+            tree="tree_mask" in spec.given,
+            v_in_k=v_in_k,
         )
+
+    @staticmethod
+    def bare(capability: tuple[int, int]) -> "Variant":
+        """Of a kernel that calls of all dtypes and head sizes share."""
+        return Variant(capability, torch.float16, 0, 0)
 
     @property
     def masked(self) -> bool:
@@ -55,14 +67,33 @@ class Variant(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int]:
-        """The head sizes as Triton's tiles hold them."""
-        return max(1 << (self.dim - 1).bit_length(), 16), max(1 << (self.dim_v - 1).bit_length(), 16)
+        """The head sizes as Triton's tiles hold them, without their tails."""
+        return _width(self.dim), _width(self.dim_v)
+
+    @property
+    def tails(self) -> tuple[int, int]:
+        """The channels of K and of V that lie beyond `widths`."""
+        return max(self.dim - WIDEST_TILE, 0), max(self.dim_v - WIDEST_TILE, 0)
+
+    @property
+    def chunk_width(self) -> int:
+        """Of a row of output in the workspace of split keys."""
+        return self.widths[1] + (TAIL_WIDTH if self.tails[1] else 0)
 
     def vector(self, dtype: torch.dtype) -> int:
         """The elements in one access to a row."""
         return math.gcd(self.dim, self.dim_v, 16 // dtype.itemsize)
 
 
+def _width(dim: int) -> int:
+    return min(max(1 << (dim - 1).bit_length(), 16), WIDEST_TILE)
+
+
+def may_read_v_in_k(spec: Spec) -> bool:
+    """Whether K has a tail, as in latent attention, and V's tiles are as wide as K's."""
+    return spec.dim > WIDEST_TILE and WIDEST_TILE // 2 < spec.dim_v <= spec.dim
+
+
 def intervals_per_key(problem: Problem) -> int:
-    """The one part of a variant that is a size, and so no part of a spec."""
+    """A part of a variant that is a size, and so no part of a spec."""
     return 0 if problem.mask_intervals is None else problem.mask_intervals.shape[3]

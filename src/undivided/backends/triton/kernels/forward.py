@@ -3,12 +3,14 @@
 A tile's rows are the queries of `grid.heads` heads that share a KV head, token by token. A weight is
 exp2((score - row_max) * exponent), where row_max is the row's largest score so far. Subtracting before scaling costs an
 instruction, and keeps huge scores and a bias of finfo.min exact.
+
+A head of more than 512 channels has a tail, with tiles and products of its own: 576 is 512 + 64, not 1,024.
 """
 
 import triton
 import triton.language as tl
 
-from undivided.backends.triton.arguments import Call, Descale, Grid, MaskPlan, Pages, PerHead, Splits
+from undivided.backends.triton.arguments import Call, Descale, Grid, MaskPlan, Pages, PerHead, Splits, Tree
 from undivided.backends.triton.kernels.blocks import (
     Range,
     block_at,
@@ -32,6 +34,7 @@ from undivided.backends.triton.kernels.memory import (
 from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, dot, narrow, operand
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import Sequence, locate, query_index, sequence_at
+from undivided.backends.triton.kernels.trees import by_depth, by_slots, look_up_nodes, narrow_reach, shown
 
 
 @triton.jit
@@ -43,12 +46,15 @@ def forward(
     pages: "Pages",
     descale: "Descale",
     splits: "Splits",
+    tree: "Tree",
     c: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
     pack_gqa = grid.heads
     number, first_head, tile, chunk = _locate_chunk(call, grid, plan, splits, c)
     sequence = sequence_at(number, call.batch)
+    if c.tree:
+        sequence = by_slots(sequence, tree)
     split = _is_split(sequence, splits)
     if (tile * c.rows >= sequence.queries.size * pack_gqa) | ((chunk > 0) & ~split):
         return
@@ -57,6 +63,9 @@ def forward(
     i, heads, kv_head = rows // pack_gqa, first_head + rows % pack_gqa, first_head // call.batch.group
     queries = Range(tile * c.rows // pack_gqa, (tile * c.rows + c.rows - 1) // pack_gqa + 1)
     seen, seen_by_all = reach(sequence, queries, c)
+    if c.tree:
+        nodes = look_up_nodes(tree, sequence, i, call.batch)
+        seen, seen_by_all = narrow_reach(seen, seen_by_all, nodes)
     wanted = _chunk_of(covering(seen, c), chunk, tl.where(split, splits.chunks, 1), splits.least_blocks)
     blocks = list_blocks(wanted, seen_by_all, call.mask, plan, sequence, first_head, tile, c)
     window = seen_by(sequence, i[:, None], i[:, None], c)
@@ -68,10 +77,13 @@ def forward(
     exponent = call.scoring.unit * LOG2_E
     q_rows = address(call.q, sequence.batch, sequence.queries.first + i, heads)
     q = operand(load_rows(q_rows, i < sequence.queries.end, c.dim, c.width), dtype, c)
+    if c.tail:
+        q_tail = operand(load_rows(q_rows + c.width, i < sequence.queries.end, c.tail, c.tail_width), dtype, c)
 
     row_max = tl.full((c.rows,), -INFINITY, tl.float32)
     total = tl.zeros((c.rows,), tl.float32)
     out = tl.zeros((c.rows, c.width_v), tl.float32)
+    out_tail = tl.zeros((c.rows, c.tail_width), tl.float32) if c.tail_v else None
     for partial in tl.static_range(2):
         block = block_at(blocks, 0, partial, c)
         for n in range(count_blocks(blocks, partial)):
@@ -86,11 +98,20 @@ def forward(
                 k_rows = block_rows(call.k, sequence.batch, sequence.keys.first + first, kv_head, c.block)
                 v_rows = block_rows(call.v, sequence.batch, sequence.keys.first + first, kv_head, c.block)
 
-            k = operand(load_rows(k_rows, present, c.dim, c.width), dtype, c)
             pairs = Pairs(i[:, None], j[None, :], queries.start, first)
-            scores = score(dot(q, tl.trans(k)), pairs, head, call, partial, c)[0]
+            positions = by_depth(pairs, nodes, tree, partial) if c.tree and c.alibi else pairs
+            if c.tree and partial:  # after the product, Triton 3.6 would move the softmax to the layout of its loads
+                visible = shown(first, i, sequence, nodes, tree, c)
+            k = operand(load_rows(k_rows, present, c.dim, c.width), dtype, c)
+            products = dot(q, tl.trans(k))
+            if c.tail:
+                k_tail = operand(load_rows(k_rows + c.width, present, c.tail, c.tail_width), dtype, c)
+                products = dot(q_tail, tl.trans(k_tail), products)
+            scores = score(products, positions, head, call, partial, c)[0]
             if partial:
-                scores = tl.where(apply_mask(within(pairs.j, window), pairs, head, call, c), scores, -INFINITY)
+                if not c.tree:
+                    visible = within(pairs.j, window)
+                scores = tl.where(apply_mask(visible, pairs, head, call, c), scores, -INFINITY)
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             base = _finite(new_max)
@@ -99,18 +120,26 @@ def forward(
             row_max, total = new_max, tl.fma(total, shrink, tl.sum(weights, 1))
             if c.dropout:
                 weights = tl.where(kept(pairs, head, call), weights, 0.0)
-            v = operand(load_rows(v_rows, present, c.dim_v, c.width_v), dtype, c)
+            v = k if c.v_in_k else operand(load_rows(v_rows, present, c.dim_v, c.width_v), dtype, c)
             out = dot(narrow(weights, dtype), v, out * shrink[:, None])
+            if c.tail_v:
+                v_tail = k_tail if c.v_in_k else load_rows(v_rows + c.width_v, present, c.tail_v, c.tail_width)
+                out_tail = dot(narrow(weights, dtype), operand(v_tail, dtype, c), out_tail * shrink[:, None])
 
     if c.fp8:
         out *= _descale(descale.v, sequence, kv_head)
+        if c.tail_v:
+            out_tail *= _descale(descale.v, sequence, kv_head)
     for_merge = split & (i < sequence.queries.end)
     if split:
         slots = _first_slot(sequence, i, heads, call, splits) + chunk
-        store_rows(splits.outs + slots * c.width_v, out, for_merge, c.width_v)
+        store_rows(splits.outs + slots * c.chunk_width, out, for_merge, c.width_v)
+        if c.tail_v:
+            store_rows(splits.outs + slots * c.chunk_width + c.width_v, out_tail, for_merge, c.tail_width)
         store_pairs(splits.stats, slots, row_max, total, for_merge)
     if chunk == 0:
-        _finish(out, row_max, total, i, heads, (i < sequence.queries.size) & ~for_merge, sequence, call, lse, c)
+        unsplit = (i < sequence.queries.size) & ~for_merge
+        _finish(out, out_tail, row_max, total, i, heads, unsplit, sequence, call, lse, c)
 
 
 @triton.jit
@@ -124,12 +153,16 @@ def merge(call: "Call", lse: tl.tensor, splits: "Splits", c: tl.constexpr) -> No
         slots, used = _first_slot(sequence, i, head, call, splits) + chunks, chunks < splits.chunks
         maxima = tl.load(splits.stats + 2 * slots, mask=used, other=-INFINITY)
         totals = tl.load(splits.stats + 2 * slots + 1, mask=used, other=0.0)
-        outs = load_rows(splits.outs + slots * c.width_v, used, c.width_v, c.width_v)
+        outs = load_rows(splits.outs + slots * c.chunk_width, used, c.width_v, c.width_v)
         row_max = tl.max(maxima, 0, keep_dims=True)
         shrink = tl.exp2((maxima - _finite(row_max)) * (call.scoring.unit * LOG2_E))
         out, total = tl.sum(outs * shrink[:, None], 0, keep_dims=True), tl.sum(totals * shrink, 0, keep_dims=True)
+        out_tail = None
+        if c.tail_v:
+            tails = load_rows(splits.outs + slots * c.chunk_width + c.width_v, used, c.tail_width, c.tail_width)
+            out_tail = tl.sum(tails * shrink[:, None], 0, keep_dims=True)
         row = tl.arange(0, 1)
-        _finish(out, row_max, total, i + row, head + row, row == 0, sequence, call, lse, c)
+        _finish(out, out_tail, row_max, total, i + row, head + row, row == 0, sequence, call, lse, c)
 
 
 @triton.jit
@@ -151,6 +184,7 @@ def _locate_chunk(
 @triton.jit
 def _finish(
     out: tl.tensor,
+    out_tail: tl.tensor,
     row_max: tl.tensor,
     total: tl.tensor,
     i: tl.tensor,
@@ -178,6 +212,9 @@ def _finish(
 
     out_rows = address(call.out, sequence.batch, sequence.queries.first + i, heads)
     store_rows(out_rows, tl.where(fully_masked[:, None], 0.0, out * factor[:, None]), wanted, c.dim_v)
+    if c.tail_v:
+        tail = tl.where(fully_masked[:, None], 0.0, out_tail * factor[:, None])
+        store_rows(out_rows + c.width_v, tail, wanted, c.tail_v)
     index = query_index(sequence, heads, i, call.batch)
     tl.store(lse + index, log_sum, mask=wanted & given(lse))
     row_max, shift = tl.where(fully_masked, 0.0, _finite(row_max)), tl.where(fully_masked, INFINITY, shift)

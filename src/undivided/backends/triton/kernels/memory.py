@@ -34,7 +34,7 @@ def load_rows(starts: tl.tensor, wanted: tl.tensor, dim: tl.constexpr, width: tl
     """From a pointer for each row. `wanted` is None if all are."""
     channels = tl.arange(0, width)[None, :]
     pointers = starts[:, None] + channels
-    if wanted is None and dim == width:
+    if wanted is None and dim >= width:
         values = tl.load(pointers)
     else:
         mask = channels < dim if wanted is None else wanted[:, None] & (channels < dim)
