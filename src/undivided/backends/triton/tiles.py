@@ -63,10 +63,10 @@ def _with_tail(variant: Variant, rows: int) -> Tiles:
         return _FLOAT32[WIDEST_TILE][0]
     room = devices.typical(variant.capability).shared_bytes - _SPARE_SHARED_BYTES
     block, row_bytes = 32, (WIDEST_TILE + TAIL_WIDTH) * variant.dtype.itemsize
-    block_bytes = block * row_bytes * (1 if variant.v_in_k else 2)
-    rows = 32 if rows > 16 and 32 * row_bytes + block_bytes <= room else 16
-    buffers = min((room - rows * row_bytes) // block_bytes, 2)
-    return Tiles(rows, block, 8, buffers + 1)
+    # A loop that Triton does not pipeline, such as a tree's partial one, holds V apart from K even if it is a view.
+    rows = 32 if rows > 16 and (32 + 2 * block) * row_bytes <= room else 16
+    buffers = (room - rows * row_bytes) // (block * row_bytes * (1 if variant.v_in_k else 2))
+    return Tiles(rows, block, 8, min(buffers, 2) + 1)
 
 
 def row_class(rows: int) -> int:
