@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import undivided as ud
-from support.cache_cases import cached
+from support.cache_cases import LATENT, cached
 from support.caches import Stored
 from support.calls import Call, build, integers, offsets
 from support.cases import BF16, FP8, FP16, FP32, Case, packed
@@ -49,6 +49,15 @@ CACHE_CASES = {
     "fp8_cache": cached((130,), 16, fp8="kv", dtype=FP16, append=1, heads=4),
     "fp8_q": cached((70,), fp8="qkv", seq_q=3, alibi="h", **FEW_HEADS),
     "mask": cached((520,), seq_q=3, mask="bhqk", heads=1, kv_heads=1),
+    "latent-split": cached((300,), 16, **LATENT),
+    "latent-narrower": cached((40,), seq_q=7, fp8="kv", **LATENT | {"dim": 528, "v_dim": 272, "heads": 3}),
+    "tails-in_k": cached((40,), **LATENT | {"dim": 560, "v_dim": 520}),
+    "tails-split": cached((300,), dim=520, v_dim=576, fp8="kv", sinks=True, **FEW_HEADS),
+    "tail-float32-odd": cached((20,), dim=515, v_dim=7, dtype=FP32, **FEW_HEADS),
+    "tail-of_v": cached((40,), dim=64, v_dim=544, bias="1hqk", heads=1, kv_heads=1),
+    "tree-split": cached((515, 3), seq_q=7, tree="b", **FEW_HEADS),
+    "tree-depths": cached((200, 70), 3, queries=(5, 70), tree="b", window=(9, 0), alibi="h", heads=2, kv_heads=1),
+    "tree-any": cached((150, 4), seq_q=9, tree="any", causal=False, window=(70, 1), mask="b1qk", heads=1, kv_heads=1),
 }
 
 
@@ -61,6 +70,25 @@ def test_case(case):
 def test_cache_case(case):
     stored = Stored(case, TRITON.device)
     stored.check_results(TRITON.run(stored.call, LSE), TRITON)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": (2, 0)}], ids=["plain", "window"])
+def test_a_tree_is_read_with_any_strides(options):
+    call = Stored(cached((30, 9), seq_q=5, tree="b", **FEW_HEADS, **options), TRITON.device).call
+    tree = call.options["tree_mask"]
+    strided = tree.mT.repeat_interleave(2, dim=-1)[..., ::2].mT
+    assert_identical(
+        *(TRITON.run(call._replace(options=call.options | {"tree_mask": x}), LSE) for x in (tree, strided))
+    )
+
+
+def test_v_is_taken_from_k_only_while_it_is_a_view():
+    call = Stored(cached((40,), **LATENT), TRITON.device).call
+    out = TRITON.run(call, OUT)["out"]
+    doubled = (2 * call.k)[..., :512]
+    assert doubled.stride() == call.v.stride()
+    assert torch.equal(TRITON.run(call._replace(v=doubled), OUT)["out"], 2 * out)
+    assert torch.equal(TRITON.run(call, OUT)["out"], out)
 
 
 def _five_intervals(keys):

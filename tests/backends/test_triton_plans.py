@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import undivided as ud
-from support.cache_cases import cached
+from support.cache_cases import LATENT, cached
 from support.caches import Stored
 from support.calls import build
 from support.cases import FP32, Case, packed
@@ -67,6 +67,8 @@ FAMILIES = {
     ],
     "packed": lambda: [build(packed(q, k, heads=2), "cpu") for q, k in [((1, 1), (900, 5)), ((70, 0, 9), (5, 70, 0))]],
     "pages": lambda: of_caches(16, fp8="kv") + of_caches(3, fp8="kv"),
+    "latent": lambda: of_caches(16, **LATENT) + of_caches(16, **LATENT | {"latent": False}),
+    "trees": lambda: [x for tree in "b1" for x in of_caches(16, tree=tree, window=(9, 0))],
 }
 
 
@@ -107,7 +109,7 @@ def _tensors(value):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_used_plan_launches_what_a_fresh_one_does(gpu, family):
     """Each round has calls of its own, so that no `Mask` comes with plans."""
-    modes = (OUT,) if family == "pages" else (LSE, GRAD)
+    modes = (OUT,) if family in ("pages", "latent", "trees") else (LSE, GRAD)
     fresh = {}
     for (number, call), mode in itertools.product(enumerate(FAMILIES[family]()), modes):
         forget_plans()
@@ -128,6 +130,27 @@ def test_a_bound_on_packed_queries_picks_the_tiles_of_each_call(gpu):
     for bound in (10, 200, 50, 10):
         ud.attention_varlen(q, q, q, offsets, max_seqlen_q=bound, backend="triton")
     assert [x.config.tiles.rows for x in gpu.launches] == [16, 128, 64, 16]
+
+
+@pytest.mark.parametrize(
+    ("case", "depths"),
+    [
+        (cached([9000], **LATENT | {"heads": 128}), False),
+        (cached([9000], 16, seq_q=7, tree="b"), False),
+        (cached([9000], seq_q=7, tree="b", alibi="h"), True),
+        (cached([9000, 90], 16, queries=(60, 50), tree="b", window=(4000, 0)), True),
+    ],
+    ids=["latent", "tree", "tree-alibi", "tree-packed-window"],
+)
+def test_latent_heads_and_trees_are_packed_and_split(gpu, case, depths):
+    FAKE.run(Stored(case, "cpu").call, OUT)
+    assert [x.config.function for x in gpu.launches] == ["make_depths"] * depths + ["forward", "merge"]
+    main = gpu.launches[-2]
+    assert main.config.variant.v_in_k == case.latent
+    assert main.numbers["grid.heads"] == case.heads // case.kv_heads
+    assert main.numbers["splits.queries"] >= max(case.packed_q or [case.seq_q])
+    offered = builds.precompiler("triton").builds((9, 0), [torch.bfloat16], [(128, 128)], True)
+    assert {x.config for x in gpu.launches} <= {x.compile.args[0] for x in offered}
 
 
 def test_a_bias_that_is_frozen_later_gets_no_gradient(gpu):

@@ -16,7 +16,8 @@ from undivided.core import devices
 
 triton = pytest.importorskip("triton")
 
-from undivided.backends.triton import compiler, launch, precompile, signatures  # noqa: E402
+from undivided.backends.triton import compiler, launch, precompile, signatures, tiles  # noqa: E402
+from undivided.backends.triton.variants import Variant  # noqa: E402
 
 
 def build(architecture, name, features):
@@ -38,6 +39,34 @@ def test_main_loops_are_pipelined_and_fit(architecture, name, features, product)
     ptx = compiler.build(chosen.compile.args[0]).asm["ptx"]
     assert product in ptx
     assert re.search(r"cp\.async\.cg\.shared\.global .*0x10", ptx)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        ("sm_80", "d576_v512_32x32_v_in_k"),
+        ("sm_86", "d576_v512_16x32_v_in_k"),
+        ("sm_86", "d576_v512_16x32"),
+        ("sm_89", "d576_v512_16x32_fp8_paged_v_in_k"),
+        ("sm_90", "d64_v64_128x64_paged_tree"),
+    ],
+)
+def test_latent_heads_and_trees_fit_with_all_their_stages(architecture, name):
+    found = precompile.builds(devices.ARCHITECTURES[architecture], [torch.bfloat16], [(64, 64)], True)
+    chosen = next(each for each in found if each.name == f"forward_bfloat16_{name}")
+    report, (config,) = chosen.compile(), chosen.compile.args
+    assert report.shared_bytes <= devices.typical(architecture).shared_bytes
+    assert report.spill_bytes <= 256
+    assert not report.faults
+    assert compiler.build(config).metadata.num_stages == config.tiles.stages
+
+
+@pytest.mark.parametrize("options", [{"tree": True}, {"intervals": 5}, {"dim": 571}], ids=str)
+def test_latent_loops_that_are_not_pipelined_fit_the_smallest_cards(options):
+    variant = Variant((8, 6), torch.bfloat16, 576, 512, v_in_k=True)._replace(**options)
+    assert (
+        compiler.build(tiles.forward(variant, tiles.ANY_ROWS)).metadata.shared <= devices.typical("sm_86").shared_bytes
+    )
 
 
 def config_of(architecture, name, features):
