@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ def _library() -> Any:
             return ctypes.CDLL(f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}")
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    path = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
+    # NVRTC 13.0 fails to find this for a thread that starts to compile while another's first compile runs.
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(path))
 
 
 def _error(status: int) -> str:

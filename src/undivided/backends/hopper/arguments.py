@@ -65,7 +65,8 @@ class Pages:
     table: Ints  # (sequences, per_sequence)
     per_sequence: I32
     size: I32
-    count: I64
+    count: I32
+    sequences: I32
 
 
 @struct

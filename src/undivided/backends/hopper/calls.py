@@ -93,7 +93,7 @@ class CallWriter:
         self._batch.resize(sizes)
         if self._spec.paged:
             self._pages.per_sequence, self._pages.size = sizes.seq_k // sizes.kv_rows, sizes.kv_rows
-            self._pages.count = sizes.kv_batch
+            self._pages.count, self._pages.sequences = sizes.kv_batch, sizes.sequences
 
     def point_at(self, problem: Problem, inputs: ScoreInputs | None) -> Tensor | None:
         """Returns counters, if it had to make some, which must stay alive until the launch."""

@@ -140,6 +140,7 @@ class Forward(Attention):
     v_in_k: bool = False
     gathers: bool = False
     fp8_stages: int = 1
+    resident: int = 1  # CTAs on an SM
 
     @property
     def halves(self) -> int:
@@ -176,7 +177,7 @@ class Forward(Attention):
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + self.gathers)
+        return WARPGROUP * (1 + self.block_q // GROUP_ROWS * self.halves + (self.gathers or self.fp8_cache))
 
     @property
     def widths(self) -> set[int]:

@@ -128,7 +128,7 @@ class ForwardPass:
         jobs = calls.tiles(spec, sizes, sizes.seq_q, sizes.heads, config.tile_span) // config.pack_gqa
         if config.split:
             jobs += self._splits.resize(sizes, config, jobs)
-        self._blocks = min(sms, jobs)
+        self._blocks = min(sms * config.resident, jobs)
 
     def _switch_to(self, kernels: _Kernels) -> None:
         config = kernels.config

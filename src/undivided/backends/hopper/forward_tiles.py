@@ -12,7 +12,6 @@ from undivided.core.spec import Spec
 
 _FEW_QUERIES = 64
 _TWO_GROUPS, _THREE_GROUPS = 2 * GROUP_ROWS, 3 * GROUP_ROWS  # heights of tiles
-_MOST_SPLIT_SEQUENCES = 1024  # every planner reads all their lengths before it starts
 _LEAST_SPLIT_KEYS = 512
 _LONG_KEYS = 2048
 _LEAST_PIECE = 16  # rows of a copy; smaller ones are too many for TMA
@@ -49,10 +48,11 @@ class _ThirdGroup(NamedTuple):
 # Each list of choices has the best first.
 _TWO_STAGES = [_Buffers(2, 2), _Buffers(2, 1)]
 _BUFFERING = [_Buffers(3, 2), *_TWO_STAGES]
+_SPLIT_BUFFERING = [_Buffers(3, 2), _Buffers(3, 1), *_TWO_STAGES]
 _BIAS_BUFFERING = [_Buffers(3, 1, bias_stages=2), _Buffers(2, 1, bias_stages=2), _Buffers(2, 1)]
 _FP8_BUFFERING = [_Buffers(3, 2), _Buffers(3, 1), _Buffers(2, 1)]
 _LATENT_BUFFERING = [_Buffers(3, 1), _Buffers(2, 1)]
-_WIDENED_BUFFERING = [_Buffers(2, q, fp8_stages=stages) for q, stages in ((2, 3), (1, 3), (2, 2), (1, 2))]
+_WIDENED_BUFFERING = [_Buffers(2, 2, fp8_stages=2), _Buffers(2, 1, fp8_stages=2)]
 _FP8_QK_BUFFERING = [_Buffers(*counts, fp8_stages=2) for counts in ((3, 2), (3, 1), (2, 1))]
 
 # By the largest head size.
@@ -88,7 +88,7 @@ def size_class(
         if serves and not options.deterministic:
             # A tile has one list of blocks, which must come from one tile of the mask's plan.
             pack_gqa = 1 if mask_has_heads or (spec.masked and seq_q > _TWO_GROUPS) else pack_gqa
-            split = reach > _LEAST_SPLIT_KEYS and sequences <= _MOST_SPLIT_SEQUENCES
+            split = reach > _LEAST_SPLIT_KEYS
             height = GROUP_ROWS if longest <= GROUP_ROWS // pack_gqa else _TWO_GROUPS
             return SizeClass(page, v_in_k, pack_gqa, split, _LEAST_SPLIT_KEYS * (reach <= _LEAST_SPLIT_KEYS), height)
 
@@ -113,15 +113,14 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
         # The products are so quick that a step's fixed costs tell, so blocks are as wide as the registers allow.
         return _first_that_fits(fields, [224 if spec.dim_v <= 128 else 128], _FP8_BUFFERING)
     widths = block_widths(spec, 128 if spec.dim_v <= 128 else 96 if spec.dim_v <= 192 else 64)
-    gathers = spec.fp8_cache or sizes.page % _LEAST_PIECE > 0
-    fields |= {"gathers": gathers, "fp8_qk": spec.fp8_q}
+    fields |= {"gathers": sizes.page % _LEAST_PIECE > 0, "fp8_qk": spec.fp8_q}
     if widest > _WIDEST_HEAD:
         fields["block_q"] = GROUP_ROWS
         if spec.dim_v > _WIDEST_HEAD:  # the other warpgroup takes half of the output
             fields |= {"dim_v": round_up(spec.dim_v, 128), "v_in_k": sizes.v_in_k and not spec.fp8_q}
     elif sizes.height == GROUP_ROWS and sizes.split and spec.dim + spec.dim_v >= _WIDE_CACHE and not spec.fp8_cache:
-        # With little in flight, the SMs finish close together. Pages take longer to arrive, and keep a third stage.
-        buffering = _BIAS_BUFFERING if spec.biased else _BUFFERING if sizes.page else _TWO_STAGES
+        # With little in flight, the SMs finish close together.
+        buffering = _BIAS_BUFFERING if spec.biased else _TWO_STAGES
         return _first_that_fits(fields, block_widths(spec, 64), buffering, sizes.page)
     elif sizes.most_keys and not sizes.pack_gqa and _suits_few_keys(spec):
         # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
@@ -136,10 +135,14 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
 def _buffering(spec: Spec, fields: dict[str, Any]) -> list[_Buffers]:
     """Steps with little to compute need a third stage."""
     if fields.get("v_in_k"):
-        return _LATENT_BUFFERING
+        # FP8 lands in the ring itself. Gathered rows are widened before the next are copied.
+        lands_ahead = spec.fp8_cache and not fields["gathers"]
+        return [x._replace(fp8_stages=x.stages) if lands_ahead else x for x in _LATENT_BUFFERING]
     if spec.fp8_cache:
         return _FP8_QK_BUFFERING if spec.fp8_q else _WIDENED_BUFFERING
     block_q = fields.get("block_q", _TWO_GROUPS)
+    if fields.get("split") and not spec.biased:
+        return _TWO_STAGES if block_q == GROUP_ROWS else _SPLIT_BUFFERING
     is_narrow = max(spec.dim, spec.dim_v) <= 64 or block_q == _THREE_GROUPS
     deep, *others = _BIAS_BUFFERING if spec.biased else _BUFFERING
     return [deep, *others] if is_narrow or (block_q == GROUP_ROWS and not spec.biased) else others

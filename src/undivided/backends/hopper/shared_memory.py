@@ -30,7 +30,7 @@ _Buffer = tuple[str, _Type, tuple[int, ...] | int]
 
 
 def size(config: Config) -> int:
-    """In bytes. An empty buffer still takes one, so a matrix after it costs 1 KiB of alignment."""
+    """In bytes. An empty buffer still takes one, so a matrix after it would cost 1 KiB of alignment."""
     end = 0
     for _, item, shape in _buffers(config):
         count = shape if isinstance(shape, int) else math.prod(shape)
@@ -54,23 +54,22 @@ def cpp_members(config: Config) -> str:
 
 def _buffers(config: Config) -> list[_Buffer]:
     if isinstance(config, Forward):
-        return _of_forward(config)
+        return sorted(_of_forward(config), key=lambda buffer: not buffer[2])  # the empty ones last
     return _of_backward(config) if isinstance(config, Backward) else []
 
 
 def _of_forward(c: Forward) -> list[_Buffer]:
     row_groups, fp8_stages = c.block_q // GROUP_ROWS, c.fp8_stages * (c.fp8_cache and not c.v_in_k)
-    pieces = 64 if c.block_k >= 32 else 128  # bytes of a row that its lanes gather at once
     q_or_output = _matrix(GROUP_ROWS, max(c.depth, c.dim_v) if c.staged else c.depth)
     values = _matrix(c.dim_v, c.block_k // 2) if c.fp8_mma else _matrix(c.block_k, c.dim_v)  # see fp8_values.cu
     return [
         ("q", q_or_output, (c.q_buffers, row_groups)),
         ("k", _matrix(c.block_k, c.depth), (c.stages,)),
         ("v", values, 0 if c.v_in_k else c.stages),
+        ("fp8_k", _matrix(c.block_k, c.dim // 2), (not c.fp8_qk) * fp8_stages),
+        ("fp8_v", _matrix(c.block_k, c.dim_v // 2), fp8_stages),
         ("bias", _bias_block(c.block_k, False, c.bias_bits), bool(c.bias_bits) * row_groups * c.bias_stages),
         ("ones", _Type("Ones", 8 * _LINE_BYTES), int(c.rounded_sums)),
-        ("fp8_k", _VECTOR, (not c.fp8_qk) * fp8_stages * c.block_k * round_up(c.dim, pieces) // 16),
-        ("fp8_v", _VECTOR, fp8_stages * c.block_k * round_up(c.dim_v, pieces) // 16),
         ("p", _VECTOR, (c.halves - 1) * GROUP_ROWS * (c.block_k // 8 + 1)),
     ]
 

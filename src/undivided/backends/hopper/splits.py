@@ -17,8 +17,8 @@ _RECORD_FLOATS = ctypes.sizeof(ChunkRecord) // 4
 _ANY_NUMBER = 2**30
 
 # What one SM does in a microsecond, and how long a trip through the count of chunks and the merge takes.
-_FLOPS, _BYTES, _MERGE_MICROSECONDS = 5.5e6, 45e3, 2.5
-_MEMORY_BYTES = 3e6  # what all of them get from memory
+_FLOPS, _BYTES, _MERGE_MICROSECONDS = 5.5e6, 45e3, 3.0
+_MEMORY_BYTES = 3.8e6  # what all of them get from memory
 
 
 class SplitWriter:
@@ -41,7 +41,7 @@ class SplitWriter:
         else:
             # A chunk is at least as long as it takes for each CTA to get its jobs. A tile is only split if it is
             # longer than that, so rounding up at most doubles them.
-            slots = (chunks > 1) * min(tiles * chunks, 2 * _JOBS_PER_CTA * self._machine.sms + 1)
+            slots = (chunks > 1) * min(tiles * chunks, 2 * _JOBS_PER_CTA * self._machine.sms * config.resident + 1)
         slot_floats = queries * pack_gqa * (config.dim_v + 8)
         splits.most_queries, self._partials.batch_stride = queries, 2 * slot_floats
         self._record_floats = round_up(slots * _RECORD_FLOATS, 32)
@@ -62,10 +62,9 @@ class SplitWriter:
         channels = config.dim + config.dim_v
         block_bytes = config.block_k * (config.dim if config.v_in_k else channels) * (1 if config.fp8_cache else 2)
         block_time = max(2 * config.block_q * config.block_k * channels / _FLOPS, block_bytes / _BYTES)
-        # Taller tiles may share their keys with others, which then come from L2.
-        splits.saturating_ctas = _MEMORY_BYTES * block_time / block_bytes if config.reads_once else _ANY_NUMBER
+        splits.saturating_ctas = _MEMORY_BYTES * block_time / block_bytes
         splits.merge_time = _MERGE_MICROSECONDS / block_time
         splits.chunk_time = (
-            2 * 4 * config.dim_v * config.block_q / _BYTES / block_time * (0.25 if config.reads_once else 1)
+            4 * 4 * config.dim_v * config.block_q / _BYTES / block_time * (0.25 if config.reads_once else 1)
         )
         self._config = config

@@ -52,6 +52,10 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
       load_box<ONCE>(panel(i), map, column + i * LINE, at, landed);
   }
 
+  template <bool ONCE> DEVICE void load_whole(const TensorMap& map, Place at, Barrier& landed) {
+    load<COLUMNS, ROWS, ONCE>(map, at, landed);
+  }
+
   // By a warp.
   template <int WIDTH> DEVICE void store(const TensorMap& map, Place at) const {
     if (!elected()) return;

@@ -121,11 +121,12 @@ DEVICE u32 round_to_fp8(float a, float b, float c, float d) {
 // Eight e4m3 numbers as elements, or in a quarter of the instructions as fp16, to which the hardware converts them.
 template <bool TO_F16> DEVICE uint4 widen_fp8(u32 low, u32 high) {
   u32 pairs[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"(Element((i < 2 ? low : high) >> i % 2 * 16)));
-    if (TO_F16) continue;
+  UNROLL for (int i = 0; i < 4; i += 2)
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs[i]), "=r"(pairs[i + 1]) : "r"(i ? high : low));
+  UNROLL for (int i = 0; !TO_F16 && i < 4; ++i) {
     float2 values = widen_f16_pair(pairs[i]);
-    pairs[i] = round_pair(values.x, values.y);
+    pairs[i] = __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);  // they have few bits
   }
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
@@ -170,9 +171,6 @@ DEVICE void load_if(bool really, const float* source, float* four) {
 
 // Into L2.
 DEVICE void prefetch_sector(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-DEVICE void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
 
 // Nobody will read these 128 bytes again, so L2 need not write them back.
 DEVICE void discard_line_if(bool really, const void* line) {

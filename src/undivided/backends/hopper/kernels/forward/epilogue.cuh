@@ -77,7 +77,7 @@ template <int FIRST_COLUMN> class Epilogue {
     }
     zero_rows_if(output, fully_masked);
     write_chunk(arguments.call.splits, own_rows({first, 0, tile.slot}, tile.band.end_row - first), FIRST_COLUMN, output,
-                FP8_CACHE ? tile.descale_values : 1, max_and_sum);
+                tile.descale_values, max_and_sum);
     ++uncounted;
     if (uniform(shared.board.tiles.await(finished + 1).slot) >= 0) return;
     count_up(chunk_counter(arguments.call), uncounted);

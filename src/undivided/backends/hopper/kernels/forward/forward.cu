@@ -10,7 +10,8 @@
 //        last PV is issued with the next tile's first QK, so nothing drains in between. Where a row of the output is
 //        too wide for one warpgroup's registers, halves.cuh takes their place.
 //        With SPLIT, they end by merging chunks (see merging.cuh).
-//   With GATHERS, one more warpgroup loads K and V, and warps 1 and 2 only pass them on (see gather.cuh).
+//   With GATHERS, one more warpgroup copies K and V, and warps 1 and 2 only pass them on (see gather.cuh). With
+//   FP8_CACHE, it widens them (see widening.cuh).
 //
 // With FP8_MMA, both products are in FP8. With FP8_CACHE, V is widened to fp16 and P rounded to that, and K is widened
 // to Q's type unless both are in FP8 (FP8_QK).
@@ -26,10 +27,12 @@
 
 // Two warpgroups have all the registers that they can use from the start.
 constexpr int WARPGROUPS = THREADS / WARPGROUP;
-constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : FP8_MMA ? 24 : GROUPS == 1 ? 80 : SPLIT ? 56 : 40;
-constexpr int GATHER_REGISTERS = !GATHERS ? 0 : GROUPS == 1 ? 128 : SPLIT ? 40 : 56;
-constexpr int SPARE_REGISTERS = (WARPGROUPS == 4 ? 512 : 504) - PRODUCER_REGISTERS - GATHER_REGISTERS;
+constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : FP8_MMA ? 24 : GROUPS * RESIDENT == 1 ? 80 : SPLIT ? 56 : 40;
+constexpr int LOADER_REGISTERS = !HAS_LOADERS ? 0 : GROUPS == 1 ? 128 : GATHERS || !SPLIT ? 56 : 40;
+constexpr int SPARE_REGISTERS = (WARPGROUPS == 3 ? 504 : 512 / RESIDENT) - PRODUCER_REGISTERS - LOADER_REGISTERS;
 constexpr int CONSUMER_REGISTERS = SPARE_REGISTERS / GROUPS < 240 ? SPARE_REGISTERS / GROUPS / 8 * 8 : 240;
+constexpr int SECOND_HALF_REGISTERS = HAS_LOADERS ? 184 : 216;  // it has no scores
+constexpr int FIRST_HALF_REGISTERS = HALVES == 1 ? 0 : SPARE_REGISTERS - SECOND_HALF_REGISTERS;
 
 class Consumer {
  public:
@@ -169,7 +172,7 @@ class Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) KERNEL(const __grid_constant__ Arguments arguments) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
@@ -179,23 +182,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
     if (!GATHERS) prefetch_map(arguments.k);
     if (!GATHERS) prefetch_map(arguments.v);
   }
-  if (SERVES && warp >= 4 && warp < 8) warm_caches(arguments, threadIdx.x - WARPGROUP);
   if constexpr (ROUNDED_SUMS) shared.ones[0].fill();
   __syncthreads();
   if (warp < 4) {
-    if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
+    if (WARPGROUPS * RESIDENT > 2) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) plan_tiles(arguments, shared);
     if (warp == 1) stream_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
-  } else if (!GATHERS || warp < 4 * (1 + GROUPS)) {
-    if (WARPGROUPS > 2) grow_registers<CONSUMER_REGISTERS>();
-    if constexpr (HALVES == 1) Consumer(arguments, shared, warp / 4 - 1).run();
-    else if (warp < 8) run_first_half(arguments, shared);
-    else run_second_half(arguments, shared);
+  } else if (!HAS_LOADERS || warp < 4 * (1 + GROUPS)) {
+    if (SERVES && warp < 8) warm_caches(arguments, threadIdx.x - WARPGROUP);
+    if constexpr (HALVES == 1) {
+      if (WARPGROUPS * RESIDENT > 2) grow_registers<CONSUMER_REGISTERS>();
+      Consumer(arguments, shared, warp / 4 - 1).run();
+    } else if (warp < 8) {
+      grow_registers<FIRST_HALF_REGISTERS>();
+      run_first_half(arguments, shared);
+      shrink_registers<SECOND_HALF_REGISTERS>();
+    } else {
+      grow_registers<SECOND_HALF_REGISTERS>();
+      run_second_half(arguments, shared);
+    }
     if constexpr (SPLIT) Merger(arguments, warp - 4, shared.board.chunks[0]).run();
-  } else if constexpr (GATHERS) {
-    shrink_registers<GATHER_REGISTERS>();
-    gather_blocks(arguments, shared);
+  } else if constexpr (HAS_LOADERS) {
+    shrink_registers<LOADER_REGISTERS>();
+    if constexpr (GATHERS) Gatherer(arguments, shared).run();
+    else widen_blocks(shared);
   }
 }

@@ -63,18 +63,25 @@ template <int FIRST_COLUMN> struct OutputHalf {
   }
 };
 
-// Returns the factor for the output so far.
-DEVICE float2 exponentiate_block(Softmax& softmax, Scores& s, Scores& p, float exponent, bool is_first) {
+// Returns the factor for the output so far. drop(p) applies dropout.
+template <class Drop>
+DEVICE float2 softmax_of_block(Softmax& softmax, Scores& s, u32 (&operand)[SCORES / 2], float exponent, bool is_first,
+                               Drop drop) {
+  auto compute_p = [&] {
+    Scores p;
+    softmax.exponentiate(s, p, exponent);
+    softmax.sum_block(p);
+    if (DROPOUT) drop(p);
+    round_p(operand, p);
+  };
   float2 rescale = {1, 1};
   if (is_first) softmax.init_max(s, exponent);
   else if (softmax.update_max(s, exponent)) rescale = {softmax.rescale[0], softmax.rescale[1]};
-  softmax.exponentiate(s, p, exponent);
-  softmax.sum_block(p);
+  compute_p();
   if (softmax.overflows()) {
     softmax.raise_overflowed(s, exponent);
     rescale = {rescale.x * softmax.rescale[0], rescale.y * softmax.rescale[1]};
-    softmax.exponentiate(s, p, exponent);
-    softmax.sum_block(p);
+    compute_p();
   }
   softmax.update_sum();
   return rescale;
@@ -90,7 +97,7 @@ template <int FIRST_COLUMN = 0> DEVICE void run_first_half(const Arguments& argu
     float exponent = units_of(arguments.call, shared.board.tiles[count]).exponent;
     shared.q_pipe[0].await_full(QueryRing::at(count));
     ROLLED for (int left = blocks - 1; left >= 0; --left) {
-      Scores s, p;
+      Scores s;
       shared.k_pipe.await_full(half.ring);
       start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][0], shared.k[half.ring.slot]);
       scorer.fetch(left);
@@ -100,10 +107,10 @@ template <int FIRST_COLUMN = 0> DEVICE void run_first_half(const Arguments& argu
       shared.q_pipe[0].release(QueryRing::at(count), left == 0);
       scorer.softcap(s);
       scorer.modify_and_mask(s);
-      float2 rescale = exponentiate_block(softmax, s, p, exponent, left == blocks - 1);
-      if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : 0; });
       u32 operand[SCORES / 2];
-      round_p(operand, p);
+      float2 rescale = softmax_of_block(softmax, s, operand, exponent, left == blocks - 1, [&](Scores& p) {
+        scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : 0; });
+      });
       handover.send(operand, rescale);
       half.add_block(operand, rescale, left == blocks - 1);
     }

@@ -9,6 +9,7 @@ constexpr int OUT_DIM = DIM_V / HALVES;      // columns of one warpgroup's outpu
 constexpr int TILE_SPAN = ROW_GROUPS * GROUP_SPAN;
 constexpr int DEPTH = FP8_MMA || FP8_QK ? DIM / 2 : DIM;  // of Q and K; two FP8 numbers take the place of an element
 constexpr bool WIDENS_K = FP8_CACHE && !FP8_QK, WIDENS_V = FP8_CACHE && !V_IN_K;
+constexpr bool HAS_LOADERS = GATHERS || FP8_CACHE;  // a warpgroup that gathers or widens
 static_assert(!V_IN_K || DIM_V <= ceil_div(DIM, LINE) * LINE);
 static_assert(HALVES == 1 ? !V_IN_K : ROW_GROUPS == 1);
 static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
@@ -19,6 +20,7 @@ struct Shared {
   SHARED_BUFFERS  // q, k, v, bias, ones, fp8_k, fp8_v and p: see shared_memory.py
   Pipe<Q_BUFFERS> q_pipe[ROW_GROUPS];
   Pipe<STAGES> k_pipe, v_pipe;
+  Pipe<FP8_STAGES> fp8_k_pipe, fp8_v_pipe;
   Array<Barrier, GATHERS * 2 * STAGES> gathered;  // for K and then V: see gather.cuh
   Pipe<1> p_pipe;
   Pipe<BIAS_STAGES> bias_pipe[GROUPS];
@@ -31,8 +33,10 @@ struct Shared {
       if (BIAS_BITS) bias_pipe[group].init(1, 1);
     }
     constexpr int WARPS = WARPGROUP / WARP;
-    k_pipe.init(1, V_IN_K ? GROUPS : ROW_GROUPS);
-    v_pipe.init(1, GROUPS);
+    k_pipe.init(WIDENS_K && !GATHERS ? WARPS : 1, V_IN_K ? GROUPS : ROW_GROUPS);
+    v_pipe.init(WIDENS_V && !GATHERS ? WARPS : 1, GROUPS);
+    if (WIDENS_K && !GATHERS) fp8_k_pipe.init(1, 1);
+    if (WIDENS_V && !GATHERS) fp8_v_pipe.init(1, 1);
     if constexpr (GATHERS) {
       UNROLL for (int i = 0; i < 2 * STAGES; ++i)
         gathered[i].init(WARPS * ((i < STAGES ? WIDENS_K : WIDENS_V) ? 1 : Barrier::COPYING_WARP));

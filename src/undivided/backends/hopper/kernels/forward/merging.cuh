@@ -113,7 +113,10 @@ class Merger {
       ROLLED for (int distance = per_warp; distance < WARP; distance *= 2)
         sum.row_max = fmaxf(sum.row_max, __shfl_xor_sync(ALL_LANES, sum.row_max, distance));
       add(sum, total, scale);
-      UNROLL for (const Partial& part : parts) add(sum, part, scale);
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        if (i % 2 == 0 && done + i * sharing >= record.chunks) break;
+        add(sum, parts[i], scale);
+      }
       total = sum;
     }
     ROLLED for (int distance = per_warp; distance < WARP; distance *= 2) {

@@ -2,35 +2,48 @@
 #pragma once
 #include "common/matrix.cuh"
 
-struct Pages {
-  FIELDS(Pages)
+struct Pages { FIELDS(Pages) };
 
-  // From a key and its sequence to a slot and its page.
-  DEVICE Place locate(Place key, bool is_wanted) const {
-    const int* entry = table + i64(key.batch) * per_sequence + u32(key.row) / size;
-    return {int(u32(key.row) % size), key.head, !is_wanted ? -1 : __ldca(entry)};
+// Finds a lane's row in block after block. Blocks usually come from the last to the first, so it reads the table one
+// block ahead. That read would otherwise queue behind the copies of the block before.
+class PageReader {
+ public:
+  DEVICE PageReader(const Pages& pages, int keys, int width) : pages(pages), keys(keys), width(width) {}
+
+  // From a block's first key and its sequence to the row's slot and page, which is -1 unless it is wanted.
+  DEVICE Place locate(Place block, int row, bool is_wanted) {
+    if (uniform(block.row != ahead_row || block.batch != ahead_sequence)) read(block.row + row, block.batch);
+    Place place = {slot, block.head, is_wanted ? page : -1};
+    ahead_row = block.row - width, ahead_sequence = block.batch;
+    read(ahead_row + row, block.batch);
+    return place;
   }
 
-  // By a warp, with a piece for each lane. `at` has a block's first key and its sequence, and only the keys from `first`
-  // to `end` of the block are wanted.
-  DEVICE Place locate_pieces(Place at, int first, int end) const {
-    int row = lane_index() * PIECE;
-    return locate(at.below(row), first < row + PIECE && row < end);
-  }
+ private:
+  const Pages& pages;
+  const int keys, width;
+  int ahead_row = 0, ahead_sequence = -2;
+  int slot = 0, page = -1;
 
-  // The tensor's batch axis is its pages, so TMA turns a page that does not exist into zeros, whether it is a bad entry
-  // of the table or stands for a piece that is not wanted.
-  template <bool ONCE, int ROWS, int COLUMNS>
-  static DEVICE void load(Matrix<ROWS, COLUMNS>& matrix, const TensorMap& map, Place piece, Barrier& landed) {
-    static_assert(ROWS <= WARP * PIECE);
-    if (elected()) landed.arrive_expecting(sizeof(matrix));
-    else landed.arrive_for_racecheck();
-    __syncwarp();
-    int row = lane_index() * PIECE;
-    if (row < ROWS) {
-      UNROLL for (int i = 0; i < matrix.PANELS; ++i)
-        load_box<ONCE>(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, piece, landed);
-    }
-    __syncwarp();
+  DEVICE void read(u32 key, int sequence) {
+    slot = key % pages.size;
+    page = -1;
+    load_if(key < keys && u32(sequence) < pages.sequences, pages.table + i64(sequence) * pages.per_sequence + key / pages.size, page);
   }
 };
+
+// By a warp, with a piece for each lane. The tensor's batch axis is its pages, so TMA turns a page that does not exist
+// into zeros, whether it is a bad entry of the table or stands for a piece that is not wanted.
+template <bool ONCE, int ROWS, int COLUMNS>
+DEVICE void load_pieces(Matrix<ROWS, COLUMNS>& matrix, const TensorMap& map, Place piece, Barrier& landed) {
+  static_assert(ROWS <= WARP * PIECE);
+  if (elected()) landed.arrive_expecting(sizeof(matrix));
+  else landed.arrive_for_racecheck();
+  __syncwarp();
+  int row = lane_index() * PIECE;
+  if (row < ROWS) {
+    UNROLL for (int i = 0; i < matrix.PANELS; ++i)
+      load_box<ONCE>(matrix.panel(i) + row * LINE_BYTES, map, i * LINE, piece, landed);
+  }
+  __syncwarp();
+}

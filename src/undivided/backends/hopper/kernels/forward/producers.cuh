@@ -1,36 +1,30 @@
 // The warps of forward.cu that move data.
 #pragma once
-#include "forward/memory.cuh"
+#include "forward/widening.cuh"
 #include "schedule/planner.cuh"
 
 constexpr bool SERVES = SPLIT || PACK_GQA > 1 || BLOCK_Q == GROUP_ROWS;
 
-// Into L2, where the ring is too short to keep memory busy. With pages, each lane has the place of a piece.
-DEVICE void prefetch_block(const TensorMap& map, Place at) {
-  if (lane_index() < BLOCK_K / (PIECE ? PIECE : BLOCK_K)) {
-    UNROLL for (int column = 0; column < DIM; column += LINE) prefetch_box(map, column, at);
-  }
-  __syncwarp();
-}
-
-// Streams K or V. What the output sums over must be CLEAN. Keys need not be: their scores are replaced.
-template <bool CLEAN, class Block>
-DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block* blocks, Pipe<STAGES>& pipe,
-                   bool leads) {
+// Streams K or V into block_of(slot), which is free when `from` says so. What the output sums over must be CLEAN. Keys
+// need not be: their scores are replaced.
+template <bool CLEAN, int SLOTS, class BlockOf, class From>
+DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, BlockOf block_of, From& from,
+                   Pipe<SLOTS>& to, bool leads) {
   CleanLoader loader{shared.landed, PIECE ? 0x7fffffff : call.batch.seq_k};
-  stream_blocks<BLOCK_K, STAGES>(shared.board, 1, leads, [&](Streamed rows, Ring<STAGES> ring) {
-    Block& block = blocks[ring.slot];
-    Place piece = PIECE ? call.pages.locate_pieces(rows.at, rows.first, min(rows.end, BLOCK_K)) : Place{};
+  PageReader pages(call.pages, call.batch.seq_k, BLOCK_K);
+  stream_blocks<BLOCK_K, SLOTS>(shared.board, 1, leads, [&](Streamed rows, Ring<SLOTS> ring) {
+    auto& block = block_of(ring.slot);
+    int row = lane_index() * PIECE;
+    Place piece = PIECE ? pages.locate(rows.at, row, rows.first < row + PIECE && row < rows.end) : Place{};
     auto start = [&](Barrier& landed) {
-      if constexpr (PIECE) Pages::load<READS_ONCE>(block, map, piece, landed);
-      else block.template load<Block::BREADTH, Block::HEIGHT, READS_ONCE>(map, rows.at, landed);
+      if constexpr (PIECE) load_pieces<READS_ONCE>(block, map, piece, landed);
+      else block.template load_whole<READS_ONCE>(map, rows.at, landed);
     };
     if (FP8_MMA && !leads) rows.at.row = u32(rows.at.row) / BLOCK_K * DIM_V;  // see fp8_values.cu
     if (leads) rows.warm_mask<BLOCK_Q, BLOCK_K, false>(call, shared.board);
-    if (V_IN_K) prefetch_block(map, PIECE ? piece : rows.at);
-    pipe.await_free(ring);
-    if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, pipe.full[ring.slot]);
-    else start(pipe.full[ring.slot]);
+    from.await_free(ring);
+    if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, to.full[ring.slot]);
+    else start(to.full[ring.slot]);
   });
 }
 
@@ -45,13 +39,24 @@ DEVICE void pass_on_gathered(Shared& shared, Barrier* gathered, Pipe<STAGES>& pi
 }
 
 DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
+  auto to_ring = [&](auto slot) -> auto& { return shared.k[slot]; };
+  auto to_stage = [&](auto slot) -> auto& { return narrow_k(shared, slot); };
+  auto& fp8_pipe = shared.fp8_k_pipe;
+  const Call& call = arguments.call;
   if constexpr (GATHERS) pass_on_gathered(shared, &shared.gathered[0], shared.k_pipe);
-  else stream<V_IN_K>(arguments.call, shared, arguments.k, shared.k, shared.k_pipe, true);
+  else if constexpr (!WIDENS_K) stream<V_IN_K>(call, shared, arguments.k, to_ring, shared.k_pipe, shared.k_pipe, true);
+  else if constexpr (V_IN_K) stream<true>(call, shared, arguments.k, to_stage, shared.k_pipe, fp8_pipe, true);
+  else stream<false>(call, shared, arguments.k, to_stage, fp8_pipe, fp8_pipe, true);
 }
 
 DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
-  if constexpr (GATHERS && !V_IN_K) pass_on_gathered(shared, &shared.gathered[STAGES], shared.v_pipe);
-  else if constexpr (!V_IN_K) stream<!FP8_MMA>(arguments.call, shared, arguments.v, &shared.v[0], shared.v_pipe, false);
+  auto to_ring = [&](auto slot) -> auto& { return shared.v[slot]; };
+  auto to_stage = [&](auto slot) -> auto& { return narrow_v(shared, slot); };
+  const Call& call = arguments.call;
+  if constexpr (V_IN_K) return;
+  else if constexpr (GATHERS) pass_on_gathered(shared, &shared.gathered[STAGES], shared.v_pipe);
+  else if constexpr (WIDENS_V) stream<true>(call, shared, arguments.v, to_stage, shared.fp8_v_pipe, shared.fp8_v_pipe, false);
+  else stream<!FP8_MMA>(call, shared, arguments.v, to_ring, shared.v_pipe, shared.v_pipe, false);
 }
 
 DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {

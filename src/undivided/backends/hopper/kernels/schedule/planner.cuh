@@ -38,19 +38,19 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
   // In the place of `run`.
   DEVICE void run_with_splits() {
     SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads);
-    int chunks = 0, last_slot = -1;
-    for (Job job; (job = tickets.next()).rank >= 0; tickets.draw()) {
+    OwnChunks& own = board.chunks[0];
+    if (elected()) own.count = 0, own.last_slot = -1;
+    for (Job job; (job = tickets.next(own.of_all_ctas)).rank >= 0; tickets.draw()) {
       Tile planned;
       plan(planned, job.sequence, job.head * heads, job.rank * ROWS, {}, job.chunk);
-      post(planned, job.chunk);
-      if (job.chunk.slot >= 0) {
-        if (elected()) call.splits.records[job.chunk.slot] = board.chunks[0].last = record(planned, job.chunk, last_slot);
-        last_slot = job.chunk.slot;
-        ++chunks;
+      if (job.chunk.slot >= 0 && elected()) {
+        call.splits.records[job.chunk.slot] = own.last = record(planned, job.chunk, own.last_slot);
+        own.last_slot = job.chunk.slot;
+        ++own.count;
       }
+      post(planned, job.chunk);
       await_request();
     }
-    if (elected()) board.chunks[0].count = chunks, board.chunks[0].of_all_ctas = tickets.all_chunks;
     close();
   }
 
@@ -186,6 +186,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
       tile.descale_scores = !TILE_UNITS ? of_scores : is_ordinary ? 1 : gain;
       tile.descale_values = factor(call.descale_v);
     }
+    // With a factor that it knew, ptxas would store a chunk from the accumulators, and reorder those in every step.
+    if (SPLIT && !FP8_CACHE) tile.descale_values = 1;
     if (SPLIT) tile.slot = chunk.slot;
     if (empty) make_empty(tile);
   }

@@ -54,18 +54,26 @@ struct Workload {
   }
 
   // Each lane estimates the time of one way to cut the longest tiles: into so many chunks, into so many waves, or into
-  // about so many jobs for each CTA. Returns the blocks in a chunk of the quickest.
-  DEVICE int quickest_chunk(const Splits& splits) const {
+  // about so many jobs for each CTA. Returns the blocks in a chunk of the quickest. So many `readers` share their keys.
+  DEVICE int quickest_chunk(const Splits& splits, int readers) const {
     auto over = [](float a, float b) { return ceilf((a - 0.5f) / b); };  // the division is approximate
-    float ctas = gridDim.x, busy = fminf(splits.saturating_ctas, ctas), n = 1 + lane_index() % 8;
+    // How much longer a block takes while so many CTAs share the memory.
+    auto slowdown = [&](float busy) {
+      float load = busy / (splits.saturating_ctas * readers);
+      return sqrtf(sqrtf(1 + load * load * load * load));
+    };
+    float ctas = gridDim.x, n = 1 + lane_index() % 8;
     int way = lane_index() / 8;
     float chunks = way == 0 ? n : way == 1 ? floorf((n * ctas + 0.5f) / long_tiles) : floorf(longest * n * ctas / total);
     float least = fmaxf(splits.least_blocks, ceilf(total / (splits.jobs_per_cta * ctas)));
     float blocks = fminf(fmaxf(over(longest, fmaxf(chunks + (way == 3), 1)), least), longest);
     float jobs = long_tiles * over(longest, blocks), waves = over(jobs, ctas);
-    float time = blocks * ((waves - 1) * ctas + fmaxf(jobs - (waves - 1) * ctas, busy)) / busy;
-    time = fmaxf(time, total / busy + 0.5f * fminf(shorter, blocks));
-    if (blocks < longest) time += splits.merge_time + splits.chunk_time * waves;
+    float others = fmaxf(total - float(long_tiles) * longest, 0) / blocks;
+    float in_last_wave = fminf(jobs - (waves - 1) * ctas + others, ctas);
+    float time = blocks * ((waves - 1) * slowdown(ctas) + slowdown(in_last_wave));
+    // What a mask hides is not known here, so any tile may be short.
+    time = fmaxf(time, total / ctas * slowdown(ctas) + 0.5f * fminf(MASKED ? longest : shorter, blocks));
+    if (blocks < longest) time += splits.merge_time + splits.chunk_time * fmaxf(waves, total / (blocks * ctas));
     u32 quickest = __reduce_min_sync(ALL_LANES, __float_as_uint(time) & ~(WARP - 1) | lane_index());
     return __shfl_sync(ALL_LANES, blocks < longest ? int(blocks) : longest, quickest % WARP);
   }
@@ -90,8 +98,6 @@ struct Workload {
 // its own. Some of the first queue's first tickets send their CTAs there, and each CTA ends by emptying both.
 template <int ROWS, int WIDTH> class SplitTickets {
  public:
-  int all_chunks = 0;  // of all CTAs, once `next` has no more
-
   DEVICE SplitTickets(const Batch& batch, const Splits& splits, const Schedule& schedule, int heads)
       : batch(batch), splits(splits), schedule(schedule), heads(heads), chunk_blocks(splits.least_blocks) {
     draw();
@@ -99,9 +105,13 @@ template <int ROWS, int WIDTH> class SplitTickets {
   }
 
   // Starts to draw the ticket for `next`. The first is drawn too: see merging.cuh.
-  DEVICE void draw() { drawn = start_count(schedule.counters() + queue); }
+  DEVICE void draw() {
+    drawn = start_count(schedule.counters() + queue);
+    own = {}, own_from = Search::FIRST - 1;  // which frees their registers
+  }
 
-  DEVICE Job next() {
+  // Once there is none, `all_chunks` counts those of all CTAs.
+  DEVICE Job next(int& all_chunks) {
     while (true) {
       int ticket = uniform(drawn);
       bool may_divert = is_mixed && queue == 0;
@@ -110,7 +120,7 @@ template <int ROWS, int WIDTH> class SplitTickets {
         Job job = find(ticket);
         if (job.rank >= 0) return job;
         Counter{schedule}.retire(ticket, job.tiles, queue);
-        if (queue == 0) all_chunks = search.in_first_pass;
+        if (queue == 0 && elected()) all_chunks = search.in_first_pass;
         emptied |= 1 << queue;
         if (emptied == (is_mixed ? 3 : 1)) return job;
       }
@@ -137,7 +147,7 @@ template <int ROWS, int WIDTH> class SplitTickets {
   int queue = 0, emptied = 0;
   Search search;
   Own own;  // of a sequence for each lane
-  int own_from = Search::FIRST - 1;
+  int own_from;
 
   DEVICE void read_from(int first) {
     if (first != own_from) own = Own::of(batch, min(first + lane_index(), batch.sequences - 1 - Search::FIRST));
@@ -147,18 +157,20 @@ template <int ROWS, int WIDTH> class SplitTickets {
   // Backwards, so that the first search finds its sequences read.
   DEVICE void balance() {
     Workload work;
-    bool has_single = false, has_many = false;
+    int fewest_tiles = WARP, most_tiles = 1;
     ROLLED for (int first = Search::FIRST + (batch.sequences - 1 - Search::FIRST) / WARP * WARP; first >= Search::FIRST; first -= WARP) {
       read_from(first);
       if (first + lane_index() >= batch.sequences || !own.blocks) continue;
       work.add(own.real_tiles(), own.blocks);
-      has_single |= own.real_tiles() == 1;
-      has_many |= own.real_tiles() > 2;
+      fewest_tiles = min(fewest_tiles, own.real_tiles());
+      most_tiles = max(most_tiles, own.real_tiles());
     }
     __syncwarp();
-    is_mixed = __any_sync(ALL_LANES, has_single) & __any_sync(ALL_LANES, has_many);
+    most_tiles = min(__reduce_max_sync(ALL_LANES, most_tiles), WARP);
     work.sum_over_lanes(heads);
-    chunk_blocks = work.quickest_chunk(splits);
+    chunk_blocks = work.quickest_chunk(splits, most_tiles * (batch.group / PACK_GQA));
+    // The second queue puts off some of the first one's jobs, which must be short enough for that.
+    is_mixed = __any_sync(ALL_LANES, fewest_tiles == 1) && most_tiles > 2 && 2.f * chunk_blocks * gridDim.x <= work.total;
     if (chunk_blocks == work.longest) search.pass = LONG_TILES;
   }
 

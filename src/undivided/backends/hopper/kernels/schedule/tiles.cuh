@@ -40,7 +40,7 @@ DEVICE Units units_of(const Call& call, const Tile& tile) {
 // With SPLIT: a CTA's jobs that were chunks, whose records link from the last to the first.
 struct OwnChunks {
   ChunkRecord last;
-  int count, of_all_ctas;
+  int last_slot, count, of_all_ctas;
 };
 
 // `index` counts from the tile's first column. A partial block needs the mask's bits, whatever the band does.
