@@ -33,6 +33,12 @@ CASES = {
     "paged": cached(LENGTHS, 16, queries=(1, 20, 0, 130)),
     "fp8_cache": cached(LENGTHS, 16, fp8="kv", append=1),
     "latent": cached(LENGTHS, 64, **LATENT),
+    "latent-fp8_cache": cached([1500], 64, fp8="kv", **LATENT),
+    "latent-gathered_fp8": cached(LENGTHS, 1, fp8="kv", **LATENT),
+    "gathered": cached(LENGTHS, 1, queries=(1, 20, 0, 130)),
+    "gathered_fp8_q": cached(LENGTHS, 3, fp8="qkv", queries=(1, 20, 0, 130)),
+    "tree": cached([2500], 16, seq_q=20, heads=4, kv_heads=1, tree="b", window=(2000, 0)),
+    "decode-mask": cached([2500], seq_q=3, heads=4, kv_heads=1, mask="b1qk", bias="1hqk"),
     "fp8_q": cached([330] * 2, capacity=330, seq_q=200, fp8="qkv", cache=False),
 }
 

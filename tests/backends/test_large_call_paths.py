@@ -11,7 +11,7 @@ from support.cases import FP16, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import forget_plans
 from support.targets import LSE, LSE_GRAD, Target
-from undivided.backends.hopper import backward, forward_tiles
+from undivided.backends.hopper import backward, forward_tiles, size_classes
 from undivided.core import devices
 from undivided.jit import driver
 
@@ -98,7 +98,7 @@ TALL = {
 @pytest.mark.parametrize("case", TALL.values(), ids=TALL)
 def test_three_warpgroups(case, dim, monkeypatch):
     chosen, choose = [], forward_tiles.choose
-    monkeypatch.setattr(forward_tiles, "_third_group_pays", lambda *_: True)
+    monkeypatch.setattr(size_classes, "_third_group_pays", lambda *_: True)
     monkeypatch.setattr(forward_tiles, "choose", lambda *given: chosen.append(choose(*given)) or chosen[-1])
     Prepared(replace(case, dim=dim), "cuda").check(HOPPER, LSE)
     assert {config.block_q for config in chosen} == {128 if case is TALL["few_keys"] and dim > 64 else 192}

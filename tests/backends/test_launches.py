@@ -72,6 +72,13 @@ def check_after_a_slow_write(backend):
         assert ud.attention(q, q, v, backend=backend).eq(value).all()
 
 
+def check_split_keys(backend):
+    """There are more chunks than a green context has SMs, so none may wait for a CTA that has yet to start."""
+    q, v = torch.zeros(1, 4, 8, 128, device="cuda", dtype=torch.float16), draw(1, 20000, 2, 128)
+    expected = v.float().mean(1, keepdim=True).repeat_interleave(4, 2).expand_as(q)
+    torch.testing.assert_close(ud.attention(q, v, v, backend=backend).float(), expected, atol=1e-4, rtol=2e-3)
+
+
 def in_green_contexts(backend):
     from torch.cuda.green_contexts import GreenContext
 
@@ -80,6 +87,7 @@ def in_green_contexts(backend):
         context = GreenContext.create(num_sms=sms, device_id=0)
         context.set_context()
         check_after_a_slow_write(backend)
+        check_split_keys(backend)
         context.pop_context()
         check_after_a_slow_write(backend)
 
@@ -94,6 +102,35 @@ def in_a_process(function, backend, **variables):
 def test_launches_follow_a_green_context(backend):
     pytest.importorskip("torch.cuda.green_contexts")
     in_a_process(in_green_contexts, backend)
+
+
+def captured_decoding(calls):
+    q, k, v, graph = draw(1, 1, 8, 128), draw(1, 9000, 2, 128), draw(1, 9000, 2, 128), torch.cuda.CUDAGraph()
+    expected = ud.attention(q, k, v, backend="hopper")
+    with torch.cuda.graph(graph):
+        outs = [ud.attention(q, k, v, backend="hopper") for _ in range(calls)]
+    return graph, outs, expected, (q, k, v)
+
+
+def test_a_captured_call_with_split_keys_is_one_kernel():
+    graph, outs, expected, _inputs = captured_decoding(3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert ["split" in name for name in names] == [True] * 3
+    assert all(torch.equal(out, expected) for out in outs)
+
+
+def test_graphs_that_one_stream_captured_run_side_by_side():
+    captured, streams = [captured_decoding(20) for _ in range(3)], [torch.cuda.Stream() for _ in range(3)]
+    torch.cuda.synchronize()
+    for _ in range(5):
+        for (graph, *_), stream in zip(captured, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for _, outs, expected, _ in captured for out in outs)
 
 
 def on_pytorchs_stream(backend):

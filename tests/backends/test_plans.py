@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from support.cases import CASES, Case
 from support.fake_gpu import fake_gpu, forget_plans
 from support.targets import LSE_GRAD, OUT, Target
 from undivided.backends import dispatch
-from undivided.backends.hopper import appends, forward_tiles, launch
+from undivided.backends.hopper import appends, calls, forward_tiles, launch
 from undivided.core.problem import Append
 
 HOPPER = Target("cpu", "hopper")
@@ -164,6 +165,17 @@ def test_stream_0_of_each_context_has_a_ticket_counter_of_its_own(gpu):
         slots.append(gpu.launches[-1].fields()["call.schedule.stream_slot"][0])
     assert len(set(slots)) == 3
     assert slots[0] == slots[3]
+
+
+def test_each_capture_has_counters_of_its_own_while_they_last(gpu, monkeypatch):
+    monkeypatch.setattr(calls, "_stream_slots", defaultdict(itertools.count().__next__))
+    monkeypatch.setattr(calls, "_SLOTS_LEFT_TO_STREAMS", calls.STREAM_SLOTS - 3)
+    q, slots = zeros(1, 8, 1, 64), []
+    for gpu.stream, gpu.capture in ((64, None), (64, 0), (64, 0), (64, 1), (64, 2), (64, 1), (128, None)):
+        ud.attention(q, q, q, backend="hopper")
+        fields = gpu.launches[-1].fields()
+        slots.append(None if fields["call.schedule.own_counters"][0] else fields["call.schedule.stream_slot"][0])
+    assert slots == [0, 1, 1, 2, None, 2, 3]
 
 
 def test_a_thread_that_is_interrupted_keeps_its_arguments(gpu, monkeypatch):

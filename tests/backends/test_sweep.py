@@ -32,8 +32,8 @@ LONGEST_LINE = 700
 def pytest_generate_tests(metafunc):
     """`-m gpu` alone leaves the sweep out."""
     if metafunc.function is test_sweep:
-        # The Triton kernels take longest to compile, so they start first. They stop at head size 512.
-        pairs = [(TRITON, kind._replace(uniform=True)) for kind in KINDS[1::7] if kind.case.dim <= 512]
+        # The Triton kernels take longest to compile, so they start first.
+        pairs = [(TRITON, kind._replace(uniform=True)) for kind in KINDS[1::7]]
         pairs = [pair for pair in pairs if TRITON in TARGETS] + [(HOPPER, kind) for kind in KINDS]
         pairs = pairs if "sweep" in metafunc.config.getoption("markexpr") else []
         tests = [
@@ -105,7 +105,7 @@ def test_the_sweep_covers_every_option_and_edge(trials):
     assert len(set(cases)) >= 2000
     used = Counter(f.name for case in cases for f in fields(case) if getattr(case, f.name) != f.default)
     rare = {f.name for f in fields(CacheCase) if used[f.name] < 20}
-    assert rare == {"left_padded_queries", "gpu_only", "ours_only", "tree"}  # no kernel takes a tree
+    assert rare == {"left_padded_queries", "gpu_only", "ours_only"}
     assert {"noise", "tiles", "&", "|", *FORMS} == {word for t in trials for word in (t.mask_form or "").split()}
 
     trained = [trial.case for trial in trials if trial.mode.gradients and trial.case.packed_q is None]

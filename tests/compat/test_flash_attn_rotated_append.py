@@ -311,7 +311,5 @@ def test_kernel_in_a_graph(monkeypatch):
 def test_the_gpu_runs_one_kernel_before_the_attention():
     given = draw("cuda")
     names = kernels_on_the_gpu(lambda: two(**given))
-    assert names.count("undivided_rotate_append_bf16") == 1
-    assert all(
-        name.startswith(("undivided_rotate_append", "undivided_forward", "undivided_merge_splits")) for name in names
-    )
+    assert sum(name.startswith("undivided_rotate_append_bf16") for name in names) == 1
+    assert all(name.startswith(("undivided_rotate_append", "undivided_forward")) for name in names)

@@ -282,4 +282,5 @@ def test_kernel_in_a_graph_after_attention(only_the_kernel):
 @pytest.mark.gpu
 def test_the_gpu_runs_one_kernel():
     outs, lses = draw(device="cuda")
-    assert kernels_on_the_gpu(lambda: ud.merge(list(outs), list(lses))) == ["undivided_merge_parts_bf16"]
+    (name,) = kernels_on_the_gpu(lambda: ud.merge(list(outs), list(lses)))
+    assert name.startswith("undivided_merge_parts_bf16")

@@ -103,6 +103,26 @@ def _options(page_size):
         yield strides, cached(FILLED, page_size, append=1, q_strides=strides, kv_strides=strides)
 
 
+def _balanced(page_size):
+    """Keys are split whatever the queries, and grouped heads share a tile whatever hides keys."""
+
+    def case(lengths, **fields):
+        return cached(lengths, page_size, gpu_only=True, **fields)
+
+    for seq_q in (17, 64, 97, 300):
+        yield f"split-{seq_q}_queries", case([9000], seq_q=seq_q, sinks=seq_q == 97, scores="spikes")
+    yield "split-window", case([9000, 300], seq_q=97, window=(3000, 0), alibi="h")
+    yield "split-last_wave", case([2100] * 17, heads=16, kv_heads=8)
+    yield "split-one_kv_head", case([40000], heads=64, kv_heads=1, seq_q=2)
+    yield "tiny_tiles", case([100, 0, 300, 17] * 40, heads=16, kv_heads=8, window=(127, 0))
+    for seq_q, group in ((1, 4), (12, 7), (40, 2), (128, 3), (130, 4)):
+        heads = {"seq_q": seq_q, "heads": 2 * group}
+        yield f"split-mask-{seq_q}_queries-group_{group}", case([5000, 2500], mask="b1qk", **heads)
+        yield f"split-bias-{seq_q}_queries-group_{group}", case([5000, 2500], bias="bhqk", **heads)
+    yield "split-mask-of_each_head", case([5000, 2500], mask="1hqk", seq_q=3)
+    yield "split-mask-of_keys", case([70000], mask="b11k", kv_starts=(300,), heads=4, kv_heads=1)
+
+
 def _decode():
     yield from _any_cache(None)
     yield from _groups(None, [(seq_q, group) for seq_q in (1, 2, 5, 9, 16, 20) for group in (1, 4, 7, 8, 32)])
@@ -113,6 +133,7 @@ def _decode():
     yield "d256", cached(LENGTHS, dim=256)
     yield "huge", cached([700, 1300], seq_q=5, scores="huge")
     yield "through_attention", cached([1300] * 3, capacity=1300, cache=False)
+    yield from _balanced(None)
 
 
 def _paged():
@@ -124,6 +145,14 @@ def _paged():
         yield f"size_{size}-shared", cached(FILLED, size, append=1, shared_pages=True)
         yield f"size_{size}-window", cached(LENGTHS, size, window=(130, 0))
         yield f"size_{size}-mixed", cached(page_size=size, **MIXED)
+    yield from _balanced(16)
+    for dim, v_dim in ((40, 40), (192, 128), (96, 192), (256, 256)):
+        yield f"size_1-d{dim}-{v_dim}", cached(LENGTHS, 1, seq_q=20, dim=dim, v_dim=v_dim)
+    beside = {"queries": (1,) * 40 + (700,) + (2, 0) * 20, "lengths": (1500, 900) * 20 + (1100,) + (700,) * 40}
+    yield "mixed-two_queues", cached(page_size=16, **beside, heads=32, kv_heads=8, dim=64, gpu_only=True)
+    beside = beside | {"lengths": (30000, *beside["lengths"][1:])}
+    yield "mixed-two_queues-split", cached(page_size=16, **beside, heads=32, kv_heads=8, dim=64, gpu_only=True)
+    yield "mixed-1100_sequences", cached([70] * 1099 + [20000], 16, queries=[1] * 1100, dim=64, gpu_only=True)
     yield "mixed-bounded", cached(page_size=16, max_seqlen_slack=0, shared_pages=True, **MIXED)
     yield "mixed-everything", cached(page_size=16, **MIXED, **EVERYTHING)
     yield "mixed-kv_starts", cached(page_size=16, kv_starts=(130, 7, 0, 1, 300, 1000, 0, 1), **MIXED)
@@ -145,7 +174,12 @@ def _fp8_cache():
     yield "packed", cached(fp8="kv", **MIXED)
     for size in (1, 16, 24):
         yield f"paged-size_{size}", cached(FILLED, size, fp8="kv", append=1, window=(500, 0))
-    yield "paged-mixed", cached(page_size=16, fp8="kv", **MIXED)
+    for size in (1, 16):
+        yield f"paged-mixed-size_{size}", cached(page_size=size, fp8="kv", **MIXED)
+        for dim in (80, 256):
+            yield f"paged-size_{size}-d{dim}", cached(LENGTHS, size, seq_q=40, fp8="kv", dim=dim)
+    yield "mask-bias", cached(LENGTHS, seq_q=40, fp8="kv", mask="b1qk", bias="1hqk")
+    yield "split-97_queries", cached([9000], 16, seq_q=97, fp8="kv", gpu_only=True)
 
 
 def _latent():
@@ -160,6 +194,14 @@ def _latent():
     yield "paged-100_sequences", cached(uneven(100, 400), 64, gpu_only=True, **LATENT)
     yield "paged-mixed", cached((700, 20, 0, 129), 64, queries=(1, 20, 0, 2), **LATENT)
     yield "fp8_cache", cached(FILLED, append=1, fp8="kv", **LATENT)
+    for size in (1, 64):
+        yield f"fp8_cache-paged-size_{size}", cached(FILLED, size, seq_q=5, fp8="kv", kv_starts=STARTS, **LATENT)
+    yield "fp8_cache-values_apart", cached(LENGTHS, fp8="kv", **LATENT | {"latent": False})
+    yield "fp8_q-paged", cached(LENGTHS, 64, fp8="qkv", **LATENT)
+    yield "everything", cached(LENGTHS, seq_q=3, **LATENT | EVERYTHING)
+    yield "rising", cached([700, 1300], seq_q=5, scores="rising", **LATENT)
+    yield "huge", cached([700, 1300], seq_q=5, scores="huge", **LATENT)
+    yield "long-128_heads", cached([20000], 64, seq_q=2, gpu_only=True, **LATENT | {"heads": 128})
 
 
 def _fp8_q():
@@ -183,7 +225,10 @@ def _fp8_q():
     yield "long", replace(dense, batch=1, kv_lengths=(30000,), seq_k=30000, heads=2, kv_heads=1, gpu_only=True)
     yield "many_tiles", replace(dense, batch=20, kv_lengths=(330,) * 20, seq_q=330, heads=8, causal=True, gpu_only=True)
     yield "one_query", cached(FILLED, fp8="qkv", append=1)
-    yield "paged-mixed", cached(page_size=16, fp8="qkv", **MIXED)
+    for size in (1, 16):
+        yield f"paged-mixed-size_{size}", cached(page_size=size, fp8="qkv", **MIXED)
+    yield "paged-d48", cached(LENGTHS, 3, seq_q=40, fp8="qkv", dim=48)
+    yield "paged-split", cached([9000], 16, seq_q=97, fp8="qkv", gpu_only=True)
 
 
 def _tree():
@@ -205,6 +250,8 @@ def _tree():
     yield "fp8_q-packed", case(fp8="qkv", **mixed)
     yield "latent", case(64, lengths=(300, 7), **LATENT)
     yield "long", case(16, lengths=(32768, 40), seq_q=32, heads=4, kv_heads=1, gpu_only=True)
+    yield "long-window", case(16, lengths=(9000, 400), seq_q=150, window=(2000, 0), alibi="h", gpu_only=True)
+    yield "latent-fp8_cache", case(64, lengths=(1300, 7), fp8="kv", **LATENT)
 
 
 _GROUPS = {"decode": _decode, "paged": _paged, "fp8_cache": _fp8_cache, "latent": _latent, "fp8_q": _fp8_q}

@@ -63,11 +63,12 @@ def _flattened(instance, prefix):
 
 
 class FakeGpu:
-    """Stands in for libcuda. `context` and `stream` are the current ones."""
+    """Stands in for libcuda. `context`, `stream` and `capture` are the current ones."""
 
     def __init__(self):
         self.launches, self.allocations, self.encoded_maps = [], [], 0
         self.context, self.stream, self.status, self._names = 1, 0, 0, [None]
+        self.capture = None
 
     def __getattr__(self, name):
         return lambda *_: 0
@@ -78,6 +79,9 @@ class FakeGpu:
 
     def cuCtxGetCurrent(self, result):  # noqa: N802
         result._obj.value = self.context
+
+    def cuStreamGetCaptureInfo_v2(self, _stream, status, identity, *_):  # noqa: N802
+        status._obj.value, identity._obj.value = self.capture is not None, self.capture or 0
 
     def cuLibraryLoadData(self, result, *_):  # noqa: N802
         result._obj.value = 1

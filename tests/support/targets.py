@@ -9,8 +9,6 @@ import torch
 
 import undivided as ud
 from support.cases import FP8
-from undivided.backends import dispatch
-from undivided.backends.common.builds import COMPILED
 
 DROPOUT_SEED = 1234
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -77,9 +75,6 @@ class Target(NamedTuple):
         if reasons and self.ours:
             excused = self.backend == "hopper" and not (in_hopper_scope(call, mode) and _on_hopper())
             excused |= self.backend == "triton" and not (in_triton_scope(call, mode) and _runs_triton(self.device))
-            # A kernel gets these cases as soon as it declares the feature.
-            lacks_trees = self.backend in COMPILED and "tree_mask" not in dispatch.load(self.backend).FEATURES
-            excused |= lacks_trees and "tree_mask" in call.options
             assert excused, f"{self.backend} must run this call, but says: {reasons}"
         return reasons
 

@@ -16,7 +16,7 @@ from undivided.core import devices
 from undivided.core.fp8 import FP8
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-FEATURES = ("packed", "mask", "bias", "softcap", "alibi", "sinks", "dropout", "deterministic", "fp8_cache")
+FEATURES = ("packed", "mask", "bias", "softcap", "alibi", "sinks", "dropout", "deterministic", "fp8_cache", "tree")
 
 
 class Shape(NamedTuple):
@@ -103,6 +103,10 @@ def arguments_of(
     elif kind.packed:
         options["cu_seqlens_k"] = seq_k * torch.arange(batch + 1, device=device)
 
+    if kind.tree:
+        options["tree_mask"] = torch.ones((), dtype=torch.bool, device=device).expand(*of_q, seq_q)
+        if not kind.packed:
+            options.setdefault("cache_lengths", torch.full((batch,), seq_k, device=device))
     if kind.mask:
         options["mask"] = torch.ones((), dtype=torch.bool, device=device).expand(seq_q, seq_k)
     floats: dict[str, tuple[int, ...]] = {"bias": (heads, seq_q, seq_k)} if kind.bias else {}

@@ -38,4 +38,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: 
     a, b = x[..., : 2 * pairs].to(dtype).unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
     turned = torch.stack([(a * cos).addcmul(b, sin, value=-1), (a * sin).addcmul(b, cos)], axis).flatten(-2)
     turned = fp8.rounded(turned, None) if x.dtype is FP8 else turned.to(x.dtype)  # a channel may grow past 448
-    return turned if 2 * pairs == x.shape[-1] else torch.cat([turned, x[..., 2 * pairs :]], -1)
+    if 2 * pairs == x.shape[-1]:
+        return turned
+    rotated = x.clone(memory_format=torch.contiguous_format)  # under autocast, `torch.cat` refuses some dtypes
+    rotated[..., : 2 * pairs] = turned
+    return rotated

@@ -96,6 +96,10 @@ class Spec:
         return not self.given.isdisjoint(("mask", "mask_intervals", "mask_bits"))
 
     @cached_property
+    def tree(self) -> bool:
+        return "tree_mask" in self.given
+
+    @cached_property
     def biased(self) -> bool:
         return self.bias_dtype is not None
 

@@ -48,6 +48,10 @@ def copy(instance: _Struct) -> _Struct:
     return structure.from_buffer_copy(instance)
 
 
+def size(kind: Any) -> int:
+    return ctypes.sizeof(kind)
+
+
 def address(instance: Any) -> int:
     return ctypes.addressof(instance)
 

@@ -44,6 +44,7 @@ class Features(NamedTuple):
     fp8_cache: bool = False
     group: int = 1  # query heads for each KV head
     page: int = 0  # tokens in a page of a paged cache
+    tree: bool = False
 
 
 def specs(dtype: torch.dtype, dim: int, dim_v: int, features: Features) -> Iterator[Spec]:
@@ -56,10 +57,11 @@ def specs(dtype: torch.dtype, dim: int, dim_v: int, features: Features) -> Itera
         "sinks": features.sinks,
         "seed": features.dropout,
         "block_table": features.page,
+        "tree_mask": features.tree,
     }
     kv_dtype = FP8 if features.fp8_cache and dtype.itemsize == 2 else dtype
-    trains = features.gradients and not features.page and kv_dtype is not FP8
-    for needs_grad, right in itertools.product({False, trains}, (None, 0)):
+    trains = features.gradients and not (features.page or features.tree) and kv_dtype is not FP8
+    for needs_grad, right in itertools.product({False, trains}, (None, 0)):  # under a tree, the second is a window
         options = Options(
             scale=0.1,
             right=right,

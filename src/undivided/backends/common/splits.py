@@ -1,6 +1,5 @@
 """How long keys are cut into chunks for a few queries, so that they keep every SM busy."""
 
-LEAST_CHUNK_KEYS = 256
 # Under `deterministic`, a sequence's chunks follow from its own lengths.
 FIXED_CHUNK_KEYS = 1024
 MOST_FIXED_CHUNKS = 16

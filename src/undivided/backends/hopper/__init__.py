@@ -42,7 +42,7 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield f"takes head sizes up to 576 and 512, not {dim} and {dim_v}"
     elif max(dim, dim_v) > 256 and (spec.masked or spec.biased or spec.options.needs_grad):
         yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, a mask or a bias"
-    if "tree_mask" in spec.given and spec.options.needs_grad:
+    if spec.tree and spec.options.needs_grad:
         yield "takes a tree_mask only without gradients"
 
 

@@ -117,12 +117,12 @@ class CallWriter:
         A graph needs others than its stream, because it may be replayed on any.
         """
         schedule, context, stream = self._schedule, self._machine.context, self._machine.stream
-        owner, self._counts_in = (context, stream, stream and driver.capture_id(stream)), 0
-        may_add = len(_stream_slots) < STREAM_SLOTS - (_SLOTS_LEFT_TO_STREAMS if owner[2] else 0)
-        if stream != PER_THREAD_STREAM and (may_add or owner in _stream_slots):
-            if (slot := _stream_slots[owner]) < STREAM_SLOTS:
-                schedule.own_counters, schedule.stream_slot, self._counts_in = 0, slot, 0 if stream else context
-                return None
+        capture, self._counts_in = stream and driver.capture_id(stream), 0
+        owner, slots = (context, stream, capture), STREAM_SLOTS - (_SLOTS_LEFT_TO_STREAMS if capture else 0)
+        slot = _stream_slots[owner] if owner in _stream_slots or len(_stream_slots) < slots else STREAM_SLOTS
+        if slot < STREAM_SLOTS and stream != PER_THREAD_STREAM:
+            schedule.own_counters, schedule.stream_slot, self._counts_in = 0, slot, 0 if stream else context
+            return None
         counters = problem.q.new_zeros(3, dtype=torch.int32)
         schedule.own_counters = counters.data_ptr()
         return counters

@@ -140,7 +140,7 @@ class Forward(Attention):
     v_in_k: bool = False
     gathers: bool = False
     fp8_stages: int = 1
-    resident: int = 1  # CTAs on an SM
+    reads_once: bool = False  # a KV head usually has a single tile, so its keys come from memory and not from L2
 
     @property
     def halves(self) -> int:
@@ -155,11 +155,6 @@ class Forward(Attention):
     def tile_span(self) -> int:
         """Queries in a tile."""
         return self.block_q // GROUP_ROWS * (GROUP_ROWS // self.pack_gqa)
-
-    @functools.cached_property
-    def reads_once(self) -> bool:
-        """Whether a KV head usually has a single tile, so that the keys come from memory and not from L2."""
-        return self.split and self.block_q == GROUP_ROWS
 
     @functools.cached_property
     def staged(self) -> bool:
@@ -193,7 +188,7 @@ class Forward(Attention):
     @property
     def derived(self) -> dict[str, int]:
         return {"listed": self.masked} | {
-            name: getattr(self, name) for name in ("halves", "staged", "reads_once", "rounded_sums", "widest_pv")
+            name: getattr(self, name) for name in ("halves", "staged", "rounded_sums", "widest_pv")
         }
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from undivided.backends.common.layouts import Layout
@@ -13,15 +12,14 @@ from undivided.backends.common.results import Results
 from undivided.backends.hopper import backward_tiles, calls, forward_tiles, fp8, launch, mask_plans, trees
 from undivided.backends.hopper.arguments import ForwardArguments
 from undivided.backends.hopper.configs import GROUP_ROWS, Config, Forward
-from undivided.backends.hopper.forward_tiles import SizeClass
 from undivided.backends.hopper.operands import ALIGNMENT, OperandMap, OperandRows, lay_out_map, lay_out_rows
+from undivided.backends.hopper.size_classes import SizeClass, size_class
 from undivided.backends.hopper.splits import SplitWriter
 from undivided.core.problem import Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
 
-
-Hints = tuple[bool, int | None, bool]  # the last arguments of `forward_tiles.size_class`
+Hints = tuple[bool, int | None, bool]  # the last arguments of `size_class`
 _NO_HINTS = False, None, False
 
 
@@ -36,7 +34,6 @@ class _Kernels(NamedTuple):
     config: Forward
     is_staged: bool
     main: driver.Launch
-    is_split: bool
     fp8_operands: fp8.Fp8Operands | None
 
 
@@ -47,7 +44,9 @@ class ForwardPass:
         self._q = OperandMap(arguments.q, axes.q)
         self._maps = OperandMap(arguments.k, axes.kv), OperandMap(arguments.v, axes.kv)
         self._rows = OperandRows(arguments.k_rows, axes.kv), OperandRows(arguments.v_rows, axes.kv)
-        self._tree = trees.TreeWriter(spec, machine, arguments.call) if "tree_mask" in spec.given else None
+        self._k: OperandMap | OperandRows
+        self._v: OperandMap | OperandRows
+        self._tree = trees.TreeWriter(spec, machine, arguments.call) if spec.tree else None
         self._out_map, self._out = driver.TensorMapWriter(arguments.out_map), arguments.out
         self._call = calls.CallWriter(spec, machine, arguments.call)
         self._schedule = arguments.call.schedule
@@ -72,7 +71,7 @@ class ForwardPass:
             self._geometry = None
             self._resize(problem, more_sizes[0] if more_sizes else _NO_HINTS)
         assert self._kernels is not None
-        config, is_staged, main, is_split, fp8_operands = self._kernels
+        config, is_staged, main, fp8_operands = self._kernels
 
         result = out, lse, stats, _ = self._results.allocate(out)
         if lse is not None:
@@ -84,7 +83,7 @@ class ForwardPass:
         # Until the launches, nothing that the arguments point at may be freed.
         inputs = self._read_scores and self._read_scores(problem, self._sizes)
         _counters = self._call.point_at(problem, inputs)
-        _workspace = is_split and self._splits.allocate()
+        _workspace = config.split and self._splits.allocate()
         _depths = self._tree and self._tree.point_at(problem)
         if is_as_before:
             self._q.point_at(at_q)
@@ -115,8 +114,8 @@ class ForwardPass:
     def _resize(self, problem: Problem, hints: Hints) -> None:
         spec, sms = self._spec, self._machine.sms
         self._sizes = sizes = problem.sizes()
-        size_class = forward_tiles.size_class(spec, sizes, sms, *hints)
-        kernels = self._by_class.get(size_class) or self._load(size_class, problem, sizes)
+        of_sizes = size_class(spec, sizes, sms, *hints)
+        kernels = self._by_class.get(of_sizes) or self._load(of_sizes, problem, sizes)
         config, queries = kernels.config, (sizes.batch, sizes.seq_q, sizes.heads)
         if kernels is not self._kernels:
             self._switch_to(kernels)
@@ -124,11 +123,11 @@ class ForwardPass:
             self._results.resize(sizes)
             self._queries = queries
         self._call.resize(sizes)
-        self._schedule.takes_turns = size_class.most_keys > 0 and size_class.height == GROUP_ROWS
+        self._schedule.takes_turns = of_sizes.has_tiny_tiles
         jobs = calls.tiles(spec, sizes, sizes.seq_q, sizes.heads, config.tile_span) // config.pack_gqa
         if config.split:
             jobs += self._splits.resize(sizes, config, jobs)
-        self._blocks = min(sms * config.resident, jobs)
+        self._blocks = min(sms, jobs)
 
     def _switch_to(self, kernels: _Kernels) -> None:
         config = kernels.config
@@ -144,21 +143,20 @@ class ForwardPass:
         lay_out_rows(self._out, out)
         lay_out_map(self._out_map, out, 2, GROUP_ROWS)
 
-    def _load(self, size_class: SizeClass, problem: Problem, sizes: Sizes) -> _Kernels:
+    def _load(self, of_sizes: SizeClass, problem: Problem, sizes: Sizes) -> _Kernels:
         """The backward's kernels compile too, while the rest of the model's forward runs."""
         spec, machine, arguments = self._spec, self._machine, self._arguments
-        config = forward_tiles.choose(spec, size_class)
+        config = forward_tiles.choose(spec, of_sizes)
         launch.compile_soon([*kernels(config), *mask_plans.kernels(spec, sizes)])
         if spec.options.needs_grad:
             launch.compile_soon(backward_tiles.kernels(spec, problem.bias is not None and problem.bias.requires_grad))
-        self._by_class[size_class] = _Kernels(
+        self._by_class[of_sizes] = _Kernels(
             config,
             config.staged,
             launch.bound(config, machine, arguments),
-            config.split,
             fp8.Fp8Operands(config, machine, arguments, spec.options.axes.kv) if config.fp8_mma else None,
         )
-        return self._by_class[size_class]
+        return self._by_class[of_sizes]
 
 
 def _mask_has_heads(problem: Problem) -> bool:

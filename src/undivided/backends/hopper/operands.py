@@ -91,7 +91,7 @@ def lay_out_map(
         return False
     width = dim * itemsize // 2
     geometry = width, seq, heads, batch, row_bytes, head_bytes, batch_bytes, _LINE, box_rows, box_heads, 1
-    writer.lay_out(geometry, 128 if not from_memory else 64 if width % _LINE else 256 if width > _LINE else 128)
+    writer.lay_out(geometry, 256 if from_memory and width >= 2 * _LINE else 128)
     return True
 
 

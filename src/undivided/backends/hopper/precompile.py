@@ -16,10 +16,13 @@ from undivided.backends.hopper import (
     forward,
     forward_tiles,
     mask_plans,
+    merges,
+    rotated_appends,
     shared_memory,
     variants,
 )
 from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.size_classes import size_class
 from undivided.backends.hopper.source import source
 from undivided.core import devices
 from undivided.core.fp8 import FP8
@@ -27,9 +30,10 @@ from undivided.core.problem import Options, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import cache, compiler
 
-# Some lie on each side of every threshold in `forward_tiles`.
-_LENGTHS = 1, 16, 64, 128, 192, 512, 1024, 2**16
+# Some lie on each side of every threshold in `size_classes`.
+_LENGTHS = 1, 2, 4, 8, 16, 32, 64, 128, 192, 512, 1024, 2**16
 _SEQUENCES = 1, 2**16
+_MANY_SMS = 2**16
 
 _HEAD_SIZES = [(dim, dim) for dim in (8, 64, 80, 96, 128, 160, 192, 256)] + [
     (192, 128),
@@ -57,6 +61,8 @@ SERVING: list[dict[str, Any]] = [
     {"queries": 300, "group": 7, "page": 16, "cu_seqlens_q": True, **_SCORE_OPTIONS, "dropout": 0.0},
     {"kv_dtype": FP8, "page": 1},
     {"kv_dtype": FP8, "page": 24, "mask": True, "bias_dtype": torch.float32},
+    {"queries": 300, "dtype": FP8, "kv_dtype": FP8, "page": 16, "cu_seqlens_q": True},
+    {"queries": 32, "page": 1, "cu_seqlens_q": True, "tree_mask": True, "left": 4096},
 ]
 
 
@@ -109,13 +115,15 @@ def every_config() -> Iterator[Config]:
         yield from serving_configs(dim, dim, **fields)
     for dim, dim_v in ((48, 48), (128, 128), (192, 128), (256, 256)):
         yield from serving_configs(dim, dim_v, queries=8192, dtype=FP8, kv_dtype=FP8, sinks=dim == 48)
-    for shares, page in ((True, 64), (False, 0)):
-        yield from serving_configs(576, 512, group=16, page=page, v_in_k=shares)
+    for (shares, page), dtype in itertools.product(((True, 64), (True, 1), (False, 0)), (torch.bfloat16, FP8)):
+        yield from serving_configs(576, 512, group=16, page=page, v_in_k=shares, kv_dtype=dtype)
     masked = _spec(64, 64, {"mask": True})
     for length in (1, 2**16):
         yield from mask_plans.kernels(masked, _sizes(masked, length, length))
     for dtype in variants.DTYPE_NAMES:
-        yield from (appends.kernel(dtype, cache_dtype) for cache_dtype in (dtype, FP8))
+        for module, cache_dtype in itertools.product((appends, rotated_appends), (dtype, FP8)):
+            yield module.kernel(dtype, cache_dtype)
+    yield from map(merges.kernel, merges.DTYPE_NAMES)
 
 
 def training_configs(dim: int, dim_v: int, **fields: Any) -> Iterator[Config]:
@@ -139,9 +147,10 @@ def _for_every_size(spec: Spec, group: int, page: int) -> Iterator[Config]:
     if any(hopper.kernel_refusals(spec)):
         return
     every_size = [_sizes(spec, *given, group, page) for given in itertools.product(_LENGTHS, _LENGTHS, _SEQUENCES)]
-    for v_in_k in {False, forward_tiles.may_read_v_in_k(spec)}:
-        for size_class in dict.fromkeys(forward_tiles.size_class(spec, sizes, group, v_in_k) for sizes in every_size):
-            yield from forward.kernels(forward_tiles.choose(spec, size_class))
+    shares_keys, bounds = {False, forward_tiles.may_read_v_in_k(spec)}, _LENGTHS if spec.packed else (None,)
+    calls = itertools.product(every_size, (group, _MANY_SMS), shares_keys, bounds, {False, spec.masked})
+    for of_sizes in dict.fromkeys(size_class(spec, *call) for call in calls):
+        yield from forward.kernels(forward_tiles.choose(spec, of_sizes))
     for sizes in (every_size[0], every_size[-1]):
         yield from mask_plans.kernels(spec, sizes)
     if spec.options.needs_grad:
@@ -168,4 +177,4 @@ def _sizes(spec: Spec, seq_q: int, seq_k: int, sequences: int = 1, group: int = 
 
 def _forward(spec: Spec, sizes: Sizes, v_in_k: bool = False) -> list[Config]:
     """On a card with an SM for each head."""
-    return forward.kernels(forward_tiles.choose(spec, forward_tiles.size_class(spec, sizes, sizes.heads, v_in_k)))
+    return forward.kernels(forward_tiles.choose(spec, size_class(spec, sizes, sizes.heads, v_in_k)))

@@ -26,7 +26,7 @@ def prescales(spec: Spec) -> bool:
 def needs_depths(spec: Spec) -> bool:
     """Whether something goes by the positions of a tree's nodes."""
     options = spec.options
-    return "tree_mask" in spec.given and (spec.alibi or options.left is not None or options.right is not None)
+    return spec.tree and (spec.alibi or options.left is not None or options.right is not None)
 
 
 def constants(spec: Spec) -> dict[str, Any]:
@@ -39,12 +39,12 @@ def constants(spec: Spec) -> dict[str, Any]:
         "softcap": spec.options.softcap is not None,
         "dropout": spec.options.dropout > 0,
         "prescale": prescales(spec),
-        "tree": "tree_mask" in spec.given,
+        "tree": spec.tree,
         "tree_depths": needs_depths(spec),
     }
 
 
 def block_widths(spec: Spec, widest: int = 128) -> list[int]:
     """The widest first. A mask's cells, and the threads that widen FP8, need powers of two."""
-    widths = (128, 64, 32, 16) if spec.masked or spec.fp8_cache else (128, 96, 64, 48, 32)
+    widths = (128, 64, 32, 16) if spec.fp8_cache else (128, 64, 32) if spec.masked else (128, 96, 64, 48, 32)
     return [width for width in widths if width <= widest]

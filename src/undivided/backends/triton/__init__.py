@@ -43,7 +43,7 @@ def refusals(spec: Spec) -> Iterator[str]:
         yield f"gives gradients for head sizes up to 512, not {spec.dim} and {spec.dim_v}"
     elif widest > 256 and spec.dtype is torch.float32 and spec.options.needs_grad and cramped:
         yield "has too little shared memory on this GPU for float32 gradients at head sizes above 256"
-    if "tree_mask" in spec.given and spec.options.needs_grad:
+    if spec.tree and spec.options.needs_grad:
         yield "gives no gradients with a tree_mask"
 
 

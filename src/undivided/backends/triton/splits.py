@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from undivided.backends.common.plans import Machine
-from undivided.backends.common.splits import FIXED_CHUNK_KEYS, LEAST_CHUNK_KEYS, MOST_FIXED_CHUNKS, MOST_FIXED_QUERIES
+from undivided.backends.common.splits import FIXED_CHUNK_KEYS, MOST_FIXED_CHUNKS, MOST_FIXED_QUERIES
 from undivided.backends.triton.arguments import Splits
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.tiles import MOST_CHUNKS
 from undivided.core.problem import Sizes
 from undivided.core.spec import Spec
 
+_LEAST_CHUNK_KEYS = 256
 _PROGRAMS_PER_SM = 2
 # One long sequence must not hold up a batch that fills the GPU, so that is split too, within limits.
 _LONG_CHUNK_KEYS = 2048
@@ -23,7 +24,7 @@ class SplitWriter:
         self._is_allowed, self._is_fixed = not spec.options.needs_grad, spec.options.deterministic
         self._has_uneven_queries = spec.packed or "q_lengths" in spec.given
         self._has_uneven_keys = spec.packed or "kv_lengths" in spec.given
-        self._has_trees = "tree_mask" in spec.given
+        self._has_trees = spec.tree
 
     def resize(self, sizes: Sizes, config: Config, pack_gqa: int, longest: int) -> None:
         """For sequences of at most `longest` queries. `merging_programs` is 0 if nothing is split."""
@@ -64,7 +65,7 @@ class SplitWriter:
             return FIXED_CHUNK_KEYS, MOST_FIXED_CHUNKS
         if sizes.sequences * queries * sizes.heads <= sizes.seq_k:  # merging a row takes about as long as a key does
             if (chunks := _PROGRAMS_PER_SM * sms // per_chunk) > 1:
-                return LEAST_CHUNK_KEYS, chunks
+                return _LEAST_CHUNK_KEYS, chunks
             if tiles == 1 and self._has_uneven_keys:
                 return _LONG_CHUNK_KEYS, _MOST_PROGRAMS_PER_SM * sms // per_chunk // -(-rows // 64)
-        return LEAST_CHUNK_KEYS, 1
+        return _LEAST_CHUNK_KEYS, 1

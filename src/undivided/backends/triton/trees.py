@@ -23,7 +23,7 @@ def making_depths(capability: tuple[int, int]) -> Config:
 
 
 def needs_depths(spec: Spec) -> bool:
-    return "tree_mask" in spec.given and not spec.features.isdisjoint(("left", "right", "alibi_slopes"))
+    return spec.tree and not spec.features.isdisjoint(("left", "right", "alibi_slopes"))
 
 
 class TreeWriter:

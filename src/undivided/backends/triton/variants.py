@@ -52,7 +52,7 @@ class Variant(NamedTuple):
             bias=spec.bias_dtype if spec.bias_dtype in (None, spec.out_dtype) else torch.float32,
             bits=not spec.given.isdisjoint(("mask", "mask_bits")),
             intervals=intervals,
-            tree="tree_mask" in spec.given,
+            tree=spec.tree,
             v_in_k=v_in_k,
         )
 

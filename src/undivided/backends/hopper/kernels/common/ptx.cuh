@@ -169,9 +169,6 @@ DEVICE void load_if(bool really, const float* source, float* four) {
                : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]) : "r"(u32(really)), "l"(source) : "memory");
 }
 
-// Into L2.
-DEVICE void prefetch_sector(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-
 // Nobody will read these 128 bytes again, so L2 need not write them back.
 DEVICE void discard_line_if(bool really, const void* line) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p discard.global.L2 [%1], 128; }"

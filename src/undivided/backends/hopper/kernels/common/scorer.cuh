@@ -29,7 +29,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
       if (block.partial) mask_bits.read(call.mask, rows, first_column(), call.batch.seq_q, call.batch.seq_k);
     }
     if constexpr (TREE) {
-      if (!full.has(block.index)) nodes().read(tree_bits, first_column());
+      UNROLL for (int half = 0; half < 2; ++half)
+        tree_bits[half] = full.has(block.index) ? 0 : nodes().read(half, first_column());
     }
     return block.index;
   }
@@ -101,8 +102,11 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
     if constexpr (TREE) {
       TreeNodes<WIDTH> tree = nodes();
       int first = first_column() + 2 * (lane_index() % 4);
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
-        scores[i] = fmaf(-slopes[half_of(i)], fabsf(tree.distance(half_of(i), first + column_of(i))), scores[i]);
+      int positions[2] = {tree.query_position(0), tree.query_position(1)};
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
+        float distance = positions[half_of(i)] - tree.key_position(first + column_of(i));
+        scores[i] = fmaf(-slopes[half_of(i)], fabsf(distance), scores[i]);
+      }
     } else {
       apply_alibi_by_slots(scores);
     }

@@ -20,7 +20,8 @@ struct Tree {
   // What the band says goes by slots: the tree takes over the window.
   DEVICE void leave_only_causal(Sequence& sequence) const {
     sequence.lower = -sequence.q_length;
-    sequence.upper = is_causal ? clamp<i64>(sequence.offset + 1ll, -sequence.q_length, sequence.k_length) : sequence.k_length;
+    sequence.upper = sequence.k_length;
+    if (is_causal) sequence.upper = clamp<i64>(i64(sequence.offset) + 1, sequence.lower, sequence.upper);
   }
 
   // By a warp, for a sequence's queries from `first` to `end`.
@@ -32,7 +33,8 @@ struct Tree {
       most = max(most, own);
     }
     if (!TREE_DEPTHS) return {};
-    return {i64(sequence.offset) + __reduce_min_sync(ALL_LANES, least), i64(sequence.offset) + __reduce_max_sync(ALL_LANES, most)};
+    i64 offset = sequence.offset;
+    return {offset + __reduce_min_sync(ALL_LANES, least), offset + __reduce_max_sync(ALL_LANES, most)};
   }
 };
 
@@ -41,43 +43,41 @@ template <int WIDTH> class TreeNodes {
  public:
   // `first` is the place of node 0 among the queries, and `row` the warpgroup's first node.
   DEVICE TreeNodes(const Tree& tree, const Batch& batch, Place first, int row, int nodes, int first_key, int offset)
-      : tree(tree), batch(batch), first(first), nodes(nodes), first_key(first_key) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      rows[half] = row + own_row(half);
-      positions[half] = i64(offset) + depth_of(rows[half]);
-    }
-  }
+      : tree(tree), batch(batch), first(first), row(row), nodes(nodes), first_key(first_key), offset(offset) {}
 
-  DEVICE i64 distance(int half, int key) const {
-    return positions[half] - (key < first_key ? key : first_key + depth_of(key - first_key));
-  }
+  DEVICE int query_position(int half) const { return offset + depth_of(row + own_row(half)); }
+  DEVICE int key_position(int key) const { return key < first_key ? key : first_key + depth_of(key - first_key); }
 
-  // A bit for each of this thread's columns of the block that starts at a key.
-  DEVICE void read(u32 (&visible)[2], int column) const {
+  // A bit for each of this thread's columns of the block that starts at a key, in one of its rows. It runs while all
+  // the accumulators are in use, so it goes slowly and keeps little.
+  DEVICE u32 read(int half, int column) const {
     static_assert(WIDTH <= 128);
-    auto before = [&](i64 key) { return low_bits(own_columns_before(clamp<i64>(key - column, 0, WIDTH))); };
-    UNROLL for (int half = 0; half < 2; ++half) {
-      visible[half] = before(first_key);
-      if (TREE_DEPTHS) visible[half] &= before(positions[half] + batch.right + 1) & ~before(positions[half] - batch.left);
+    constexpr i64 FAR = 1 << 30;
+    auto before = [&](int key) { return low_bits(own_columns_before(clamp(key - column, 0, WIDTH))); };
+    int node = row + own_row(half), from = -FAR, to = FAR;
+    if (TREE_DEPTHS) {
+      i64 position = i64(offset) + depth_of(node);
+      from = clamp(position - batch.left, -FAR, FAR);
+      to = clamp(position + batch.right + 1, -FAR, FAR);
     }
+    u32 visible = before(min(first_key, to)) & ~before(from);
     int end = uniform(min(first_key + nodes - column, WIDTH));
     ROLLED for (int eight = uniform(max(first_key - column, 0) / 8 * 8); eight < end; eight += 8) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        int half = half_of(i), key = column + eight + 2 * (lane_index() % 4) + i % 2;
-        bool seen = tree.sees(first.below(rows[half]), key - first_key, exists(rows[half]) && exists(key - first_key));
-        if (TREE_DEPTHS) seen &= (distance(half, key) <= batch.left) & (-distance(half, key) <= batch.right);
-        visible[half] |= u32(seen) << (eight / 4 + i % 2);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        int key = column + eight + 2 * (lane_index() % 4) + i;
+        bool seen = tree.sees(first.below(node), key - first_key, exists(node) && exists(key - first_key));
+        if (TREE_DEPTHS) seen &= u32(key_position(key) - from) < u32(to) - u32(from);
+        visible |= u32(seen) << (eight / 4 + i);
       }
     }
+    return visible;
   }
 
  private:
   const Tree& tree;
   const Batch& batch;
   const Place first;
-  const int nodes, first_key;
-  int rows[2];
-  i64 positions[2];
+  const int row, nodes, first_key, offset;
 
   DEVICE bool exists(int node) const { return u32(node) < u32(nodes); }
   DEVICE int depth_of(int node) const { return TREE_DEPTHS && exists(node) ? tree.depth(batch, first.below(node)) : 0; }

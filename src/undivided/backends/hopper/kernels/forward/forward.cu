@@ -8,8 +8,8 @@
 //   3    loads Q, and either streams the bias or stores the staged output
 //   4... consumer warpgroups of 64 rows each, which in 16 bits alternate at the tensor cores (ping-pong). A tile's
 //        last PV is issued with the next tile's first QK, so nothing drains in between. Where a row of the output is
-//        too wide for one warpgroup's registers, halves.cuh takes their place.
-//        With SPLIT, they end by merging chunks (see merging.cuh).
+//        too wide for one warpgroup's registers, halves.cuh takes their place. With SPLIT, they end by merging
+//        chunks (see merging.cuh).
 //   With GATHERS, one more warpgroup copies K and V, and warps 1 and 2 only pass them on (see gather.cuh). With
 //   FP8_CACHE, it widens them (see widening.cuh).
 //
@@ -24,12 +24,13 @@
 #include "forward/fp8_accumulator.cuh"
 #include "forward/gather.cuh"
 #include "forward/halves.cuh"
+#include "forward/producers.cuh"
 
-// Two warpgroups have all the registers that they can use from the start.
+// The warpgroups share out the registers that the CTA was launched with. Two have all that they can use from the start.
 constexpr int WARPGROUPS = THREADS / WARPGROUP;
-constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : FP8_MMA ? 24 : GROUPS * RESIDENT == 1 ? 80 : SPLIT ? 56 : 40;
-constexpr int LOADER_REGISTERS = !HAS_LOADERS ? 0 : GROUPS == 1 ? 128 : GATHERS || !SPLIT ? 56 : 40;
-constexpr int SPARE_REGISTERS = (WARPGROUPS == 3 ? 504 : 512 / RESIDENT) - PRODUCER_REGISTERS - LOADER_REGISTERS;
+constexpr int PRODUCER_REGISTERS = GROUPS == 1 ? 80 : SPLIT ? 56 : GROUPS == 3 ? 32 : FP8_MMA ? 24 : 40;
+constexpr int LOADER_REGISTERS = !HAS_LOADERS ? 0 : GROUPS == 1 ? 128 : (GATHERS && FP8_CACHE) || !SPLIT ? 56 : 40;
+constexpr int SPARE_REGISTERS = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS - PRODUCER_REGISTERS - LOADER_REGISTERS;
 constexpr int CONSUMER_REGISTERS = SPARE_REGISTERS / GROUPS < 240 ? SPARE_REGISTERS / GROUPS / 8 * 8 : 240;
 constexpr int SECOND_HALF_REGISTERS = HAS_LOADERS ? 184 : 216;  // it has no scores
 constexpr int FIRST_HALF_REGISTERS = HALVES == 1 ? 0 : SPARE_REGISTERS - SECOND_HALF_REGISTERS;
@@ -172,7 +173,7 @@ class Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
@@ -185,15 +186,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) KERNEL(const __g
   if constexpr (ROUNDED_SUMS) shared.ones[0].fill();
   __syncthreads();
   if (warp < 4) {
-    if (WARPGROUPS * RESIDENT > 2) shrink_registers<PRODUCER_REGISTERS>();
+    if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) plan_tiles(arguments, shared);
     if (warp == 1) stream_keys(arguments, shared);
     if (warp == 2) stream_values(arguments, shared);
     if (warp == 3) stream_queries(arguments, shared);
   } else if (!HAS_LOADERS || warp < 4 * (1 + GROUPS)) {
-    if (SERVES && warp < 8) warm_caches(arguments, threadIdx.x - WARPGROUP);
     if constexpr (HALVES == 1) {
-      if (WARPGROUPS * RESIDENT > 2) grow_registers<CONSUMER_REGISTERS>();
+      if (WARPGROUPS > 2) grow_registers<CONSUMER_REGISTERS>();
       Consumer(arguments, shared, warp / 4 - 1).run();
     } else if (warp < 8) {
       grow_registers<FIRST_HALF_REGISTERS>();

@@ -9,8 +9,10 @@ template <class Block> DEVICE void start_gathering(Block& block, const Rows& sou
   u64 own_row = place.batch < 0 ? 0 : u64(source.at(place));
   UNROLL for (int i = 0; i < Pieces::ROWS; ++i) {
     u64 row = __shfl_sync(ALL_LANES, own_row, i, Pieces::LANES);
-    UNROLL for (int j = 0; j < Pieces::per_row(2 * Block::BREADTH); ++j)
-      start_gather(own.in(block, i, j), row + own.byte(0) + 16 * Pieces::LANES * j, row && own.byte(j) < 2 * int(source.dim));
+    UNROLL for (int j = 0; j < Pieces::per_row(2 * Block::BREADTH); ++j) {
+      bool exists = row && own.byte(j) < 2 * int(source.dim);
+      start_gather(own.in(block, i, j), row + own.byte(0) + 16 * Pieces::LANES * j, exists);
+    }
   }
 }
 
@@ -40,7 +42,8 @@ class Gatherer {
         commit_copies();
       }
       if (!WIDENS_K) copy(shared.k[ring.slot], shared.k_pipe, ring, gathered_k(ring), arguments.k_rows, place);
-      if (!FP8_CACHE && !V_IN_K) copy(shared.v[ring.slot], shared.v_pipe, ring, gathered_v(ring), arguments.v_rows, place);
+      if (!FP8_CACHE && !V_IN_K)
+        copy(shared.v[ring.slot], shared.v_pipe, ring, gathered_v(ring), arguments.v_rows, place);
       ++count;
     });
     // Empty groups keep the count of those in flight right.

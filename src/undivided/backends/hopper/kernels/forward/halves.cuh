@@ -1,8 +1,8 @@
 // The consumers of forward.cu where a row of the output is too wide for one warpgroup's registers, as in latent
 // attention. Two take one of the HALVES each. The first computes P, and hands it to the second.
 //
-// Shared memory holds only two blocks beside Q, and a product of fewer than 64 keys would take as long as one of 64. So
-// nothing overlaps within a step, which leaves one block free to load for the whole of it.
+// A product of fewer than 64 keys takes about as long as one of 64, and beside Q only two such blocks fit in shared
+// memory. So steps do not overlap, which leaves one block free to load for the whole of each.
 #pragma once
 #include "common/scorer.cuh"
 #include "forward/epilogue.cuh"
@@ -133,6 +133,7 @@ template <int FIRST_COLUMN = OUT_DIM> DEVICE void run_second_half(const Argument
     }
     u32 row_max[4];
     float2 row_sum = handover.receive(row_max);
-    epilogue.write(count, half.output, {{__uint_as_float(row_max[0]), __uint_as_float(row_max[1])}, {row_sum.x, row_sum.y}});
+    SoftmaxState state = {{__uint_as_float(row_max[0]), __uint_as_float(row_max[1])}, {row_sum.x, row_sum.y}};
+    epilogue.write(count, half.output, state);
   }
 }

@@ -28,7 +28,8 @@ class PageReader {
   DEVICE void read(u32 key, int sequence) {
     slot = key % pages.size;
     page = -1;
-    load_if(key < keys && u32(sequence) < pages.sequences, pages.table + i64(sequence) * pages.per_sequence + key / pages.size, page);
+    const int* entry = pages.table + i64(sequence) * pages.per_sequence + key / pages.size;
+    load_if(key < keys && u32(sequence) < pages.sequences, entry, page);
   }
 };
 

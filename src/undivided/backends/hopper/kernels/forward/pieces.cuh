@@ -22,6 +22,7 @@ struct Pieces {
 
   // The address of piece j of row i. With SPREAD 2, that of the first half of what it is widened to.
   template <int SPREAD = 1, class Block> DEVICE u32 in(const Block& block, int i, int j) const {
-    return Block::along(block.address(row(0), SPREAD * byte(0) / 2), SPREAD * j * LANES / 2) + i * ROW_STEP * LINE_BYTES;
+    u32 first = block.address(row(0), SPREAD * byte(0) / 2);
+    return Block::along(first, SPREAD * j * LANES / 2) + i * ROW_STEP * LINE_BYTES;
   }
 };

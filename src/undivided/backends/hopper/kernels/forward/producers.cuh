@@ -3,8 +3,6 @@
 #include "forward/widening.cuh"
 #include "schedule/planner.cuh"
 
-constexpr bool SERVES = SPLIT || PACK_GQA > 1 || BLOCK_Q == GROUP_ROWS;
-
 // Streams K or V into block_of(slot), which is free when `from` says so. What the output sums over must be CLEAN. Keys
 // need not be: their scores are replaced.
 template <bool CLEAN, int SLOTS, class BlockOf, class From>
@@ -52,41 +50,20 @@ DEVICE void stream_keys(const Arguments& arguments, Shared& shared) {
 DEVICE void stream_values(const Arguments& arguments, Shared& shared) {
   auto to_ring = [&](auto slot) -> auto& { return shared.v[slot]; };
   auto to_stage = [&](auto slot) -> auto& { return narrow_v(shared, slot); };
+  auto& fp8_pipe = shared.fp8_v_pipe;
   const Call& call = arguments.call;
   if constexpr (V_IN_K) return;
   else if constexpr (GATHERS) pass_on_gathered(shared, &shared.gathered[STAGES], shared.v_pipe);
-  else if constexpr (WIDENS_V) stream<true>(call, shared, arguments.v, to_stage, shared.fp8_v_pipe, shared.fp8_v_pipe, false);
+  else if constexpr (WIDENS_V) stream<true>(call, shared, arguments.v, to_stage, fp8_pipe, fp8_pipe, false);
   else stream<!FP8_MMA>(call, shared, arguments.v, to_ring, shared.v_pipe, shared.v_pipe, false);
 }
 
 DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
   Planner<TILE_SPAN, BLOCK_K, false> planner(arguments.call, shared.board, PACK_GQA);
+  const Schedule& schedule = arguments.call.schedule;
+  bool takes_turns = BLOCK_Q == GROUP_ROWS && schedule.takes_turns;
   if constexpr (SPLIT) planner.run_with_splits();
-  else planner.run({arguments.call.schedule, false, SERVES && arguments.call.schedule.takes_turns}, [](const Job&, Tile&) {});
-}
-
-// A small call is a chain of misses: in its argument, the lengths, and the table of pages. So a warpgroup that has
-// nothing to do yet makes them all at once. A prefetch into L2 need not wait for the previous kernel.
-DEVICE void warm_caches(const Arguments& arguments, int thread) {
-  constexpr int LINE_OF_CONSTANTS = 64;
-  const Call& call = arguments.call;
-  const Batch& batch = call.batch;
-  const char* first = reinterpret_cast<const char*>(&arguments.out);
-  int touched = 0;
-  UNROLL for (int offset = 0; offset < sizeof(Arguments) - 4 * sizeof(TensorMap); offset += LINE_OF_CONSTANTS)
-    if (offset / LINE_OF_CONSTANTS % 4 == uniform(thread / WARP)) touched += *reinterpret_cast<const int*>(first + offset);
-  asm volatile("" ::"r"(touched));
-  auto prefetch = [](const int* values, i64 index, i64 count) {
-    if (values && index < count) prefetch_sector(values + index);
-  };
-  int own = 8 * lane_index();
-  if (thread / WARP == 0) prefetch(batch.kv_lengths, own, batch.sequences);
-  if (thread / WARP == 1) prefetch(batch.cu_seqlens_q, own, batch.sequences);
-  if (thread / WARP == 2) prefetch(call.schedule.counters(), own, 1);
-  if (PIECE) {
-    i64 entries = i64(batch.sequences) * call.pages.per_sequence;
-    prefetch(call.pages.table, thread == 0 ? 0 : 8 * (blockIdx.x + (thread - 1) * gridDim.x), entries);
-  }
+  else planner.run({schedule, /*is_awaited=*/false, takes_turns}, [](const Job&, Tile&) {});
 }
 
 // TMA would write over the next packed sequence.

@@ -14,8 +14,9 @@ DEVICE Narrow<DIM>& narrow_k(Shared& shared, u32 count) {
 DEVICE Narrow<DIM_V>& narrow_v(Shared& shared, u32 count) { return shared.fp8_v[count % FP8_STAGES]; }
 
 // A row is widened from its start, by lanes of one warp. So in place it overwrites only what they have read.
-template <bool TO_F16, int COLUMNS>
-DEVICE void widen(Matrix<BLOCK_K, COLUMNS>& target, const Narrow<COLUMNS>& source, const Pieces& own) {
+template <bool TO_F16, class Target, class Source>
+DEVICE void widen(Target& target, const Source& source, const Pieces& own) {
+  constexpr int COLUMNS = Target::BREADTH;
   constexpr int PER_ROW = Pieces::per_row(COLUMNS), PIECES = Pieces::ROWS * PER_ROW, AT_ONCE = 4;
   constexpr int BREADTH = ceil_div(COLUMNS, LINE) * LINE;
   UNROLL for (int first = 0; first < PIECES; first += AT_ONCE) {
@@ -36,11 +37,11 @@ DEVICE void widen(Matrix<BLOCK_K, COLUMNS>& target, const Narrow<COLUMNS>& sourc
 // These two wait for the block's place in the ring.
 DEVICE void widen_k(Shared& shared, u32 count, const Pieces& own) {
   if (!V_IN_K) shared.k_pipe.await_free(Ring<STAGES>::at(count));
-  widen<DTYPE[0] != 'b'>(reinterpret_cast<Matrix<BLOCK_K, DIM>&>(shared.k[count % STAGES]), narrow_k(shared, count), own);
+  if constexpr (WIDENS_K) widen<DTYPE[0] != 'b'>(shared.k[count % STAGES], narrow_k(shared, count), own);
 }
 DEVICE void widen_v(Shared& shared, u32 count, const Pieces& own) {
   shared.v_pipe.await_free(Ring<STAGES>::at(count));
-  widen<true>(reinterpret_cast<Matrix<BLOCK_K, DIM_V>&>(shared.v[count % STAGES]), narrow_v(shared, count), own);
+  if constexpr (WIDENS_V) widen<true>(shared.v[count % STAGES], narrow_v(shared, count), own);
 }
 
 // The loading warpgroup's loop, where TMA fills the stages.

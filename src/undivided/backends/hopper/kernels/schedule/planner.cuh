@@ -153,7 +153,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     Band plain = tile.band;
     if (TREE) {
       plain.first_column = clamp<i64>(positions.most - call.batch.left - column, plain.first_column, 1 << 30);
-      plain.end_column = clamp<i64>(min(positions.least + call.batch.right + 1, i64(first_node)) - column, 0, plain.end_column);
+      i64 seen_by_all = min(positions.least + call.batch.right + 1, i64(first_node));
+      plain.end_column = clamp<i64>(seen_by_all - column, 0, plain.end_column);
       tile.nodes = sequence.q_length;
       tile.first_node = first_node;
       tile.offset = sequence.offset;

@@ -4,16 +4,8 @@
 //
 // Every planner works out the same jobs from the real lengths, so one captured launch serves them as they grow.
 #pragma once
-#include "common/matrix.cuh"
+#include "schedule/cuts.cuh"
 #include "schedule/tickets.cuh"
-
-struct Units { FIELDS(Units) };
-
-// What merging needs to know of a job that was a chunk.
-struct alignas(16) ChunkRecord { FIELDS(ChunkRecord) };
-
-// splits.py says why there are enough slots, and what the times are.
-struct Splits { FIELDS(Splits) };
 
 // A sequence's tiles, those of them that hold more than padding, and about how many blocks the longest has.
 template <int ROWS, int WIDTH> struct Extent {
@@ -29,64 +21,8 @@ template <int ROWS, int WIDTH> struct Extent {
 
   DEVICE int real_tiles() const { return ceil_div<u32>(queries, ROWS); }
   DEVICE Extent of_lane(int lane) const {
-    return {__shfl_sync(ALL_LANES, tiles, lane), __shfl_sync(ALL_LANES, queries, lane), __shfl_sync(ALL_LANES, blocks, lane)};
-  }
-};
-
-// A batch's tiles, in blocks: those that are about as long as the longest, and the longest of the others.
-struct Workload {
-  float total = 0;
-  int longest = 0, long_tiles = 0, shorter = 0;
-
-  DEVICE void add(int tiles, int blocks) {
-    total += float(tiles) * blocks;
-    raise_longest(blocks);
-    if (is_long(blocks)) long_tiles += tiles;
-    else shorter = max(shorter, blocks);
-  }
-
-  DEVICE void sum_over_lanes(int heads) {
-    raise_longest(__reduce_max_sync(ALL_LANES, longest));
-    long_tiles = max(__reduce_add_sync(ALL_LANES, long_tiles) * heads, 1);
-    shorter = __reduce_max_sync(ALL_LANES, shorter);
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
-    total *= heads;
-  }
-
-  // Each lane estimates the time of one way to cut the longest tiles: into so many chunks, into so many waves, or into
-  // about so many jobs for each CTA. Returns the blocks in a chunk of the quickest. So many `readers` share their keys.
-  DEVICE int quickest_chunk(const Splits& splits, int readers) const {
-    auto over = [](float a, float b) { return ceilf((a - 0.5f) / b); };  // the division is approximate
-    // How much longer a block takes while so many CTAs share the memory.
-    auto slowdown = [&](float busy) {
-      float load = busy / (splits.saturating_ctas * readers);
-      return sqrtf(sqrtf(1 + load * load * load * load));
-    };
-    float ctas = gridDim.x, n = 1 + lane_index() % 8;
-    int way = lane_index() / 8;
-    float chunks = way == 0 ? n : way == 1 ? floorf((n * ctas + 0.5f) / long_tiles) : floorf(longest * n * ctas / total);
-    float least = fmaxf(splits.least_blocks, ceilf(total / (splits.jobs_per_cta * ctas)));
-    float blocks = fminf(fmaxf(over(longest, fmaxf(chunks + (way == 3), 1)), least), longest);
-    float jobs = long_tiles * over(longest, blocks), waves = over(jobs, ctas);
-    float others = fmaxf(total - float(long_tiles) * longest, 0) / blocks;
-    float in_last_wave = fminf(jobs - (waves - 1) * ctas + others, ctas);
-    float time = blocks * ((waves - 1) * slowdown(ctas) + slowdown(in_last_wave));
-    // What a mask hides is not known here, so any tile may be short.
-    time = fmaxf(time, total / ctas * slowdown(ctas) + 0.5f * fminf(MASKED ? longest : shorter, blocks));
-    if (blocks < longest) time += splits.merge_time + splits.chunk_time * fmaxf(waves, total / (blocks * ctas));
-    u32 quickest = __reduce_min_sync(ALL_LANES, __float_as_uint(time) & ~(WARP - 1) | lane_index());
-    return __shfl_sync(ALL_LANES, blocks < longest ? int(blocks) : longest, quickest % WARP);
-  }
-
- private:
-  DEVICE bool is_long(int blocks) const { return blocks > longest - longest / 8 - 1; }
-
-  DEVICE void raise_longest(int blocks) {
-    int before = longest;
-    longest = max(longest, blocks);
-    if (is_long(before)) return;
-    shorter = before;
-    long_tiles = 0;
+    auto there = [&](int x) { return __shfl_sync(ALL_LANES, x, lane); };
+    return {there(tiles), there(queries), there(blocks)};
   }
 };
 
@@ -99,7 +35,7 @@ struct Workload {
 template <int ROWS, int WIDTH> class SplitTickets {
  public:
   DEVICE SplitTickets(const Batch& batch, const Splits& splits, const Schedule& schedule, int heads)
-      : batch(batch), splits(splits), schedule(schedule), heads(heads), chunk_blocks(splits.least_blocks) {
+      : batch(batch), splits(splits), schedule(schedule), heads(heads), cut{splits.least_blocks} {
     draw();
     if (!splits.is_fixed) balance();
   }
@@ -142,12 +78,15 @@ template <int ROWS, int WIDTH> class SplitTickets {
   const Splits& splits;
   const Schedule& schedule;
   const int heads;
-  int chunk_blocks, drawn;
+  Cut cut;
+  int drawn;
   bool is_mixed = false;
   int queue = 0, emptied = 0;
   Search search;
   Own own;  // of a sequence for each lane
   int own_from;
+
+  DEVICE bool sorts() const { return batch.sequences <= Search::MOST_SORTED; }
 
   DEVICE void read_from(int first) {
     if (first != own_from) own = Own::of(batch, min(first + lane_index(), batch.sequences - 1 - Search::FIRST));
@@ -157,8 +96,9 @@ template <int ROWS, int WIDTH> class SplitTickets {
   // Backwards, so that the first search finds its sequences read.
   DEVICE void balance() {
     Workload work;
-    int fewest_tiles = WARP, most_tiles = 1;
-    ROLLED for (int first = Search::FIRST + (batch.sequences - 1 - Search::FIRST) / WARP * WARP; first >= Search::FIRST; first -= WARP) {
+    int fewest_tiles = 1 << 30, most_tiles = 1;
+    int last = Search::FIRST + (batch.sequences - 1 - Search::FIRST) / WARP * WARP;
+    ROLLED for (int first = last; first >= Search::FIRST; first -= WARP) {
       read_from(first);
       if (first + lane_index() >= batch.sequences || !own.blocks) continue;
       work.add(own.real_tiles(), own.blocks);
@@ -166,30 +106,35 @@ template <int ROWS, int WIDTH> class SplitTickets {
       most_tiles = max(most_tiles, own.real_tiles());
     }
     __syncwarp();
-    most_tiles = min(__reduce_max_sync(ALL_LANES, most_tiles), WARP);
+    most_tiles = __reduce_max_sync(ALL_LANES, most_tiles);
+    fewest_tiles = __reduce_min_sync(ALL_LANES, fewest_tiles);
     work.sum_over_lanes(heads);
-    chunk_blocks = work.quickest_chunk(splits, most_tiles * (batch.group / PACK_GQA));
+    int readers = min(most_tiles, WARP) * (u32(batch.group) / PACK_GQA);
+    cut = work.quickest_cut(splits, readers, fewest_tiles == most_tiles ? most_tiles * heads : 0);
     // The second queue puts off some of the first one's jobs, which must be short enough for that.
-    is_mixed = __any_sync(ALL_LANES, fewest_tiles == 1) && most_tiles > 2 && 2.f * chunk_blocks * gridDim.x <= work.total;
-    if (chunk_blocks == work.longest) search.pass = LONG_TILES;
+    is_mixed = fewest_tiles == 1 && most_tiles > 2 && 2.f * cut.blocks * gridDim.x <= work.total;
+    if (cut.blocks == work.longest) search.pass = LONG_TILES;
   }
 
-  DEVICE int chunks_of(const Own& extent) const {
+  DEVICE int chunks_of(const Own& extent, int index) const {
     bool has_room = (splits.is_fixed ? extent.queries : min(extent.queries, ROWS)) <= splits.most_queries;
-    if (extent.blocks <= chunk_blocks || !has_room) return 1;
-    return min(ceil_div<u32>(extent.blocks, chunk_blocks), u32(splits.most_chunks));
+    if (extent.blocks <= cut.blocks || index >= cut.sequences || !has_room) return 1;
+    return min(ceil_div<u32>(extent.blocks, cut.blocks), u32(splits.most_chunks));
   }
 
   // A split sequence's tiles of padding are whole.
-  DEVICE int jobs_of(const Own& extent) const {
-    int chunks = chunks_of(extent), split_tiles = chunks > 1 ? extent.real_tiles() : 0;
-    int pass = is_mixed && extent.real_tiles() == 1 ? SECOND_QUEUE : 2 * extent.blocks > chunk_blocks ? LONG_TILES : SHORT_TILES;
-    return heads * (search.pass == CHUNKS ? split_tiles * chunks : (search.pass == pass) * (extent.tiles - split_tiles));
+  DEVICE int jobs_of(const Own& extent, int index) const {
+    int chunks = chunks_of(extent, index), split_tiles = chunks > 1 ? extent.real_tiles() : 0;
+    bool is_long = 2 * extent.blocks > cut.blocks || !sorts();
+    int pass = is_mixed && extent.real_tiles() == 1 ? SECOND_QUEUE : is_long ? LONG_TILES : SHORT_TILES;
+    int whole_tiles = search.pass == pass ? extent.tiles - split_tiles : 0;
+    return heads * (search.pass == CHUNKS ? split_tiles * chunks : whole_tiles);
   }
 
   DEVICE Job find(int ticket) {
-    int jobs = search.advance_to(ticket, batch, SECOND_QUEUE + queue, [&] { read_from(search.sequence); },
-                                 [&](int) { return jobs_of(own); });
+    int passes = 1 + (queue ? SECOND_QUEUE : sorts() ? SHORT_TILES : LONG_TILES);
+    int jobs = search.advance_to(ticket, batch, passes, [&] { read_from(search.sequence); },
+                                 [&](int index) { return jobs_of(own, index); });
     if (!jobs) return Job::beyond(search.passed);
     Own extent = own.of_lane(search.sequence - own_from);
     u32 within = ticket - search.passed, per_head = u32(jobs) / heads;
@@ -199,7 +144,8 @@ template <int ROWS, int WIDTH> class SplitTickets {
       return {search.sequence, int(within % stride / tiles), int(within % tiles), extent.tiles, chunk};
     }
     Job job = {0, int(within)};
-    if (per_head > 1) job = place_in_sections<false>(batch, schedule, jobs - 1 - within, heads, per_head, extent.blocks * WIDTH);
+    if (per_head > 1)
+      job = place_in_sections<false>(batch, schedule, jobs - 1 - within, heads, per_head, extent.blocks * WIDTH);
     return {search.sequence, job.head, job.rank + extent.tiles - int(per_head), extent.tiles};
   }
 };

@@ -60,6 +60,8 @@ struct Counter {
 // the search goes on from where it stopped, with a sequence for each lane. It may take several passes over them.
 struct Search {
   static constexpr int FIRST = PACKED ? -1 : 0;
+  // Few sequences are taken in several passes, the long ones first. Many need no sorting to finish together.
+  static constexpr int MOST_SORTED = 256;
   int passed = 0;  // tickets that belong to sequences before `sequence`; in the end, all of them
   int sequence = FIRST;
   int pass = 0;
@@ -124,8 +126,6 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   DEVICE Job find(int ticket) { return PACKED ? find_packed(ticket) : find_dense(ticket); }
 
  private:
-  // Few packed sequences are taken in three passes, the long ones first. Many need no sorting to finish together.
-  static constexpr int MOST_SORTED = 256;
   static constexpr int LEADING_SHARE = 64;
   static constexpr int LONG = 4096, MEDIUM = 1024;
 
@@ -161,7 +161,7 @@ template <int ROWS, bool BY_KEYS> class Tickets {
   }
 
   DEVICE Job find_packed(int ticket) {
-    bool sorted = batch.sequences <= MOST_SORTED;
+    bool sorted = batch.sequences <= Search::MOST_SORTED;
     int jobs = search.advance_to(ticket, batch, sorted ? 3 : 1, [] {}, [&](int index) {
       int streamed = rows_of(index, !BY_KEYS);
       bool is_due = !sorted || search.pass == (streamed < LONG) + (streamed < MEDIUM);
