@@ -100,3 +100,10 @@ def test_the_modules_tables():
     assert module._cos_cached is table
     module(x[:, :9].float(), num_heads_q=2)
     assert module._cos_cached.dtype == torch.float32
+
+
+def test_some_channels_turn_under_autocast_to_another_dtype():
+    x, angles = randn(2, 5, 2, 8).bfloat16(), randn(9, 2)
+    expected = apply_rotary_emb(x, angles.cos().bfloat16(), angles.sin().bfloat16())
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(apply_rotary_emb(x, angles.cos().bfloat16(), angles.sin().bfloat16()), expected)

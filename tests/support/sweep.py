@@ -12,7 +12,7 @@ from support.targets import GRAD, LSE, LSE_GRAD, OUT, Mode
 
 # How many of the kinds belong to each family. The first two have gradients.
 FAMILIES = {"train": 50, "train_packed": 20, "infer": 8, "infer_packed": 4, "cache": 12, "paged": 12, "paged_packed": 8}
-FAMILIES |= {"latent": 3, "fp8_q": 5, "fp8_packed": 2}
+FAMILIES |= {"latent": 4, "fp8_q": 5, "fp8_packed": 2}
 _WITHOUT_CACHE = ("train", "train_packed", "infer", "infer_packed")
 
 # The share of the kinds, or of one kind's calls, that have a feature.
@@ -81,7 +81,7 @@ def _kind(family, index, seed):
         case, features = replace(case, dim=dim, v_dim=v_dim), features - {"mask", "bias"}
     if family not in _WITHOUT_CACHE:
         paged = "paged" in family or (family == "latent" and index != 1)
-        fp8 = rng.choice(["", "", "kv", "kv" if index % 2 else "qkv"]) if family != "latent" else "kv" * (index == 2)
+        fp8 = rng.choice(["", "", "kv", "kv" if index % 2 else "qkv"]) if family != "latent" else "kv" * (index == 0)
         fp8 = {"fp8_q": "qkv", "fp8_packed": ("qkv", "kv")[index % 2]}.get(family, fp8)
         page_size = rng.choice([1, 3, 16, 16, 24, 64, 256]) if paged else None
         case = CacheCase(**asdict(case), page_size=page_size, fp8=fp8, latent=family == "latent")
