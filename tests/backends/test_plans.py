@@ -167,6 +167,13 @@ def test_stream_0_of_each_context_has_a_ticket_counter_of_its_own(gpu):
     assert slots[0] == slots[3]
 
 
+def test_a_loose_bound_picks_the_same_kernel_in_a_repeated_call(gpu):
+    q, offsets = zeros(3, 4, 64), torch.tensor([0, 1, 3], dtype=torch.int32)
+    for _ in range(2):
+        ud.attention_varlen(q, q, q, offsets, max_seqlen_q=500, backend="hopper")
+    assert len({launch.name for launch in gpu.launches}) == 1
+
+
 def test_each_capture_has_counters_of_its_own_while_they_last(gpu, monkeypatch):
     monkeypatch.setattr(calls, "_stream_slots", defaultdict(itertools.count().__next__))
     monkeypatch.setattr(calls, "_SLOTS_LEFT_TO_STREAMS", calls.STREAM_SLOTS - 3)

@@ -128,6 +128,7 @@ def _decode():
     yield from _groups(None, [(seq_q, group) for seq_q in (1, 2, 5, 9, 16, 20) for group in (1, 4, 7, 8, 32)])
     yield from _options(None)
     yield "softcap", cached(LENGTHS, softcap=1.5)
+    yield "softcap-large", cached([700, 1300], seq_q=5, softcap=5000.0, scores="rising", dtype=FP16)
     yield "alibi", cached(LENGTHS, seq_q=2, alibi="h")
     yield "sinks", cached(LENGTHS, sinks=True)
     yield "d256", cached(LENGTHS, dim=256)

@@ -95,6 +95,7 @@ class Attention(Config):
     masked: bool = False
     bias_bits: int = 0
     softcap: bool = False
+    precise_tanh: bool = False
     alibi: bool = False
     sinks: bool = False
     dropout: bool = False

@@ -54,7 +54,7 @@ def size_class(
     options, page = spec.options, sizes.kv_rows if spec.paged else 0
     seq_q, seq_k, sequences = sizes.seq_q, sizes.seq_k, sizes.sequences
     if spec.packed:
-        longest = longest or max(seq_q - sequences + 1, 1)
+        longest = min(longest, seq_q) if longest else max(seq_q - sequences + 1, 1)
         # If lengths are spread evenly from 0, the work lies in sequences of nearly twice the mean.
         seq_q = 2 * seq_q // max(sequences, 2)
         seq_k = seq_k if page else 2 * seq_k // max(sequences, 2)

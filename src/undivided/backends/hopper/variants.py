@@ -37,6 +37,7 @@ def constants(spec: Spec) -> dict[str, Any]:
         "dim_v": round_up(spec.dim_v, 16),
         "bias_bits": bias_bits(spec),
         "softcap": spec.options.softcap is not None,
+        "precise_tanh": (spec.options.softcap or 0) >= _HUGE_SCORE,
         "dropout": spec.options.dropout > 0,
         "prescale": prescales(spec),
         "tree": spec.tree,

@@ -82,6 +82,13 @@ DEVICE float tanh_approx(float x) {
   return y;
 }
 
+// A large softcap magnifies the error of `tanh_approx`. The exponential's form cancels near 0, so a series takes over.
+DEVICE float tanh_precise(float x) {
+  float square = x * x;
+  float series = fmaf(fmaf(fmaf(square, 62.f / 2835, -17.f / 315), square, 2.f / 15), square, -1.f / 3) * square;
+  return square < 0.1f ? fmaf(series, x, x) : 1 - __fdividef(2, exp2_approx(2 * LOG2_E * x) + 1);
+}
+
 // x itself, by one instruction that depends on `power`, so that ptxas cannot schedule x's uses before that is known.
 // `power` must be a result of `exp2_approx`, whose sign bit is clear even in a NaN.
 DEVICE float only_after(float power, float x) {

@@ -41,7 +41,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   DEVICE void softcap(float (&scores)[WIDTH / 2]) const {
     if constexpr (SOFTCAP) {
       float scale = call.scoring.cap_scale * descale();
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i) scores[i] = tanh_approx(scores[i] * scale);
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
+        scores[i] = PRECISE_TANH ? tanh_precise(scores[i] * scale) : tanh_approx(scores[i] * scale);
     }
   }
 
