@@ -119,7 +119,7 @@ def test_our_kernels_are_given_out_if_its_rows_are_aligned(backend, fake, read, 
                     for size, step, wanted in zip(flat.shape, steps, flat.stride(), strict=False):
                         assert step == wanted or size == 1 or not is_in_place, (name, strides)
     assert min(counts.values()) == 1
-    assert counts["split"] == counts["staged"] == 2
+    assert (counts["split"], counts["staged"]) == (1 if backend == "hopper" else 2, 2)  # Triton merges in a launch
 
 
 @pytest.mark.parametrize("function", [ud.attention, ud.attention_varlen, ud.attention_with_cache])

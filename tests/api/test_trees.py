@@ -143,8 +143,8 @@ def test_a_back_end_without_the_feature_says_so():
     q, tree = torch.zeros(1, 2, 1, 8).half(), torch.ones(1, 2, 2, dtype=torch.bool)
     with fake_gpu():
         reasons = ud.explain(q, q, q, cache_lengths=integers([2], "cpu"), tree_mask=tree, causal=True).reasons
-    assert reasons["hopper"] == ("takes no tree_mask",)
-    assert [name for name, why in reasons.items() if "takes no tree_mask" not in why] == ["blockwise"]
+    assert reasons["hopper"] == ()
+    assert {name for name, why in reasons.items() if "takes no tree_mask" in why} == {"cudnn", "flash", "efficient"}
 
 
 def test_a_ring_holds_the_window_and_every_node():

@@ -20,6 +20,7 @@ from support.fake_gpu import fake_gpu, forget_plans
 from support.targets import LSE_GRAD, OUT, Target
 from undivided.backends import dispatch
 from undivided.backends.hopper import appends, calls, forward_tiles, launch
+from undivided.core import value_checks
 from undivided.core.problem import Append
 
 HOPPER = Target("cpu", "hopper")
@@ -165,6 +166,30 @@ def test_stream_0_of_each_context_has_a_ticket_counter_of_its_own(gpu):
         slots.append(gpu.launches[-1].fields()["call.schedule.stream_slot"][0])
     assert len(set(slots)) == 3
     assert slots[0] == slots[3]
+
+
+def test_the_workspace_holds_the_chunks_of_sequences_that_overlap(gpu, monkeypatch):
+    monkeypatch.setattr(value_checks, "may_read", lambda _: False)
+    q, pages, offsets = zeros(256, 4, 128), zeros(64, 16, 1, 128), torch.tensor([0, 256] * 4, dtype=torch.int32)
+    table, lengths = torch.zeros(7, 64, dtype=torch.int32), torch.full((7,), 1024, dtype=torch.int32)
+    ud.attention_varlen(q, pages, pages, offsets, kv_lengths=lengths, block_table=table, backend="hopper")
+    slot_floats = gpu.launches[-1].fields()["call.splits.partials.batch_stride"][0] // 2
+    sequences, tiles, chunks = 4, 8, 8
+    assert gpu.allocations[-1].numel() >= sequences * tiles * chunks * slot_floats
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "word"),
+    [
+        (((1, 96, 32, 128), (1, 32768, 8, 128)), {}, "split"),
+        (((1, 1, 32, 128), (1, 32768, 8, 128)), {"window": (128, None), "q_offset": 0}, "split"),
+        (((1, 1536, 16, 64), (1, 8192, 16, 64)), {}, "block_q192"),
+    ],
+)
+def test_keys_are_split_only_where_sms_would_idle(gpu, shapes, options, word):
+    q, k = (zeros(*shape) for shape in shapes)
+    ud.attention(q, k, k, **options, backend="hopper")
+    assert word in gpu.launches[-1].name
 
 
 def test_a_loose_bound_picks_the_same_kernel_in_a_repeated_call(gpu):

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import undivided as ud
@@ -284,3 +285,22 @@ def test_the_gpu_runs_one_kernel():
     outs, lses = draw(device="cuda")
     (name,) = kernels_on_the_gpu(lambda: ud.merge(list(outs), list(lses)))
     assert name.startswith("undivided_merge_parts_bf16")
+
+
+@pytest.mark.parametrize("call", ["merge", "attention"])
+def test_a_tracer_ahead_of_the_dispatcher_sees_the_call(fake, call):
+    outs, lses = draw()
+    functions = {
+        "merge": lambda outs: ud.merge(outs, lses)[0],
+        "attention": lambda outs: ud.attention(outs[0], outs[0], outs[1], backend="hopper"),
+    }
+    functions[call](outs)
+    (given,) = make_fx(functions[call], pre_dispatch=True)(outs).graph.find_nodes(op="placeholder")
+    given.graph.eliminate_dead_code()
+    assert given.users
+
+
+def test_a_lazily_negated_part_takes_pytorchs_operations(fake):
+    outs, lses = draw()
+    assert_merged(ud.merge(outs, torch._neg_view(lses)), outs, -lses)
+    assert not fake.launches

@@ -4,6 +4,7 @@ A plain alias keeps a function known to Dynamo, and costs no call.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -28,6 +29,9 @@ _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C.
 function_modes = torch.overrides._get_current_function_mode_stack  # from the bottom
 _pop_function_mode, _push_function_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
 _is_grad_enabled, _is_deterministic = torch.is_grad_enabled, torch._C._get_deterministic_algorithms
+_is_tracing_before_dispatch = functools.partial(  # such a mode is on no stack that `_dispatch_modes` counts
+    torch._C._dispatch_tls_is_dispatch_key_included, torch.DispatchKey.PreDispatch
+)
 
 PER_THREAD_STREAM = 2  # what `current_stream` may give for many streams
 
@@ -40,14 +44,14 @@ empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: i
 
 def is_tracing() -> bool:
     """Whether tensors may lack storage, or somebody wants to see every operator."""
-    return torch.compiler.is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing()
+    return torch.compiler.is_compiling() or _dispatch_modes() > 0 or _is_jit_tracing() or _is_tracing_before_dispatch()
 
 
 def is_recorded() -> bool:
     """Whether a tracer is at work. A dispatch mode that only watches, such as a counter of FLOPs, does not count."""
     if _dispatch_modes() and any(map(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.__members__.values())):
         return True
-    return _is_jit_tracing()
+    return _is_jit_tracing() or _is_tracing_before_dispatch()
 
 
 def is_wrapper(value: object) -> bool:
@@ -63,7 +67,8 @@ def has_values(tensor: Tensor) -> bool:
 
 def eager_modes() -> Hashable:
     """Grad mode, determinism and autocast, or None under any tracer or transform but Dynamo, or in forward mode."""
-    if _dispatch_modes() or _is_jit_tracing() or are_transforms_active() or forward_ad._current_level >= 0:
+    is_watched = _dispatch_modes() or _is_jit_tracing() or _is_tracing_before_dispatch()
+    if is_watched or are_transforms_active() or forward_ad._current_level >= 0:
         return None
     return _is_grad_enabled(), _is_deterministic(), is_any_autocast_enabled() and _autocast_dtypes()
 

@@ -22,11 +22,11 @@ def _library() -> Any:
             return ctypes.CDLL(f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}")
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    path = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
-    # NVRTC 13.0 fails to find this for a thread that starts to compile while another's first compile runs.
-    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+    path = load_nvidia_dynamic_lib("nvrtc").abs_path
+    # Off the loader's path, NVRTC 13.0 fails to find this for a thread that compiles during another's first compile.
+    for builtins in Path(str(path)).parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(path)
 
 
 def _error(status: int) -> str:

@@ -18,6 +18,7 @@ def by_kernel(outs: Parts, lses: Parts, heads_first: bool) -> tuple[Tensor, Tens
 def _are_plain(parts: Parts) -> bool:
     tensors, records = parts if isinstance(parts, list) else [parts], torch.is_grad_enabled()
     for x in tensors:
-        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or (records and x.requires_grad):
+        is_special = type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or x.is_neg()
+        if is_special or (records and x.requires_grad):
             return False
     return bool(tensors)

@@ -111,7 +111,7 @@ class Splits:
     least_blocks: I32  # in a chunk
     most_chunks: I32  # of a tile
     most_queries: I32  # of a tile that is split, and so of a slot
-    jobs_per_cta: I32  # to aim at where lengths are uneven
+    jobs_per_cta: I32  # a chunk is no shorter than a CTA's share over this, which bounds the slots
     saturating_ctas: F32  # more of them share the same speed, since they wait for memory
     merge_time: F32  # that any splitting adds
     chunk_time: F32  # that each chunk adds to its CTA

@@ -126,7 +126,7 @@ class ForwardPass:
         self._schedule.takes_turns = of_sizes.has_tiny_tiles
         jobs = calls.tiles(spec, sizes, sizes.seq_q, sizes.heads, config.tile_span) // config.pack_gqa
         if config.split:
-            jobs += self._splits.resize(sizes, config, jobs)
+            jobs += self._splits.resize(sizes, config)
         self._blocks = min(sms, jobs)
 
     def _switch_to(self, kernels: _Kernels) -> None:

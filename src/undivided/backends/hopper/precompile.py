@@ -143,7 +143,7 @@ def serving_configs(
 
 
 def _for_every_size(spec: Spec, group: int, page: int) -> Iterator[Config]:
-    """The kernels of every plan of a spec, and of the appends to its cache."""
+    """The kernels of every plan of a spec, of the appends to its cache, and of merging its results."""
     if any(hopper.kernel_refusals(spec)):
         return
     every_size = [_sizes(spec, *given, group, page) for given in itertools.product(_LENGTHS, _LENGTHS, _SEQUENCES)]
@@ -155,7 +155,8 @@ def _for_every_size(spec: Spec, group: int, page: int) -> Iterator[Config]:
         yield from mask_plans.kernels(spec, sizes)
     if spec.options.needs_grad:
         yield from backward_tiles.kernels(spec, spec.biased)
-    yield appends.kernel(spec.out_dtype, spec.kv_dtype)
+    yield from (module.kernel(spec.out_dtype, spec.kv_dtype) for module in (appends, rotated_appends))
+    yield from map(merges.kernel, (spec.out_dtype, torch.float32))
 
 
 def _spec(dim: int, dim_v: int, fields: dict[str, Any]) -> Spec:

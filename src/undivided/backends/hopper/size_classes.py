@@ -26,7 +26,7 @@ class SizeClass(NamedTuple):
     split: bool = False  # and the keys may be split
     most_keys: int = 0  # a bound on the keys that a tile sees, if they are few
     height: int = TWO_GROUPS  # of the tiles, where they could have any
-    reads_once: bool = False  # no sequence has more than one of those
+    reads_once: bool = False  # a KV head has one of those, or two that run side by side
 
     @property
     def has_tiny_tiles(self) -> bool:
@@ -66,9 +66,9 @@ def size_class(
         if options.deterministic:
             # Packed keys give no bound on a sequence's length, and so none on the memory for its chunks.
             return SizeClass(page, v_in_k, pack_gqa, page > 0 or not spec.packed)
-        reach = seq_k if options.left is None else min(seq_k, options.left + longest + (options.right or 0))
+        reach = _reach(spec, longest, seq_k)
         # Pages may mix few queries with many.
-        if page or seq_q <= _FEW_QUERIES or _leaves_sms_idle(seq_q, reach, sequences * sizes.heads, sms):
+        if page or seq_q <= _FEW_QUERIES or _leaves_sms_idle(spec, seq_q, reach, sequences * sizes.heads, sms):
             # A tile has one list of blocks, which must come from one tile of the mask's plan.
             if mask_has_heads or (spec.masked and sizes.seq_q > TWO_GROUPS):
                 pack_gqa = 1
@@ -76,20 +76,31 @@ def size_class(
             height = GROUP_ROWS if longest <= span else TWO_GROUPS
             if reach <= _UNSPLIT_KEYS:
                 return SizeClass(page, v_in_k, pack_gqa, False, _UNSPLIT_KEYS, height)
-            return SizeClass(page, v_in_k, pack_gqa, True, 0, height, longest <= 2 * span)
+            reads_once = longest <= 2 * span and 2 * pack_gqa >= sizes.heads // sizes.kv_heads
+            return SizeClass(page, v_in_k, pack_gqa, True, 0, height, reads_once)
 
     most_keys = PROMPT_KEYS if seq_k <= PROMPT_KEYS else _FEW_KEYS if seq_k <= _FEW_KEYS else 0
     is_tall = _third_group_pays(spec, seq_q, seq_k, sequences * sizes.heads, sms)
     return SizeClass(page, v_in_k, 0, False, most_keys, THREE_GROUPS if is_tall else TWO_GROUPS)
 
 
-def _leaves_sms_idle(seq_q: int, keys: int, all_heads: int, sms: int) -> bool:
-    """With whole tiles, and for long enough to pay for merging chunks."""
+def _reach(spec: Spec, queries: int, seq_k: int) -> int:
+    """The most keys that a sequence's queries see between them."""
+    left, right = spec.options.left, spec.options.right
+    if left is None or (right is None and not spec.given.isdisjoint(("q_offset", "q_offsets"))):
+        return seq_k
+    return min(seq_k, left + queries + (right or 0))
+
+
+def _leaves_sms_idle(spec: Spec, seq_q: int, keys: int, all_heads: int, sms: int) -> bool:
+    """With whole tiles, and by enough to pay for merging chunks and for giving up a faster kernel."""
     if keys < _LONG_KEYS:
         return False
-    tiles = all_heads * -(-seq_q // TWO_GROUPS)
-    are_alike = keys >= 4 * seq_q  # even under a causal mask
-    return tiles < 0.8 * sms * _waves(seq_q, TWO_GROUPS, all_heads, sms) if are_alike else 2 * tiles <= sms
+    height = THREE_GROUPS if _third_group_pays(spec, seq_q, keys, all_heads, sms) else TWO_GROUPS
+    tiles = all_heads * -(-seq_q // height)
+    if keys < 4 * seq_q:  # a causal mask would make them unlike
+        return 2 * tiles <= sms
+    return tiles < (0.6 if spec.fp8_q else 0.8) * sms * _waves(seq_q, height, all_heads, sms)
 
 
 def _third_group_pays(spec: Spec, seq_q: int, seq_k: int, all_heads: int, sms: int) -> bool:

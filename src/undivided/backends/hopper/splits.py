@@ -29,17 +29,18 @@ class SplitWriter:
         splits.most_chunks, splits.jobs_per_cta = MOST_FIXED_CHUNKS if self._is_fixed else _ANY_NUMBER, _JOBS_PER_CTA
         self._config: Forward | None = None
 
-    def resize(self, sizes: Sizes, config: Forward, tiles: int) -> int:
-        """For a call with at most so many tiles. Returns the most jobs that splitting can add."""
+    def resize(self, sizes: Sizes, config: Forward) -> int:
+        """Returns the most jobs that splitting can add."""
         splits, pack_gqa, queries = self._splits, config.pack_gqa, min(sizes.seq_q, config.tile_span)
         if config is not self._config:
             self._switch_to(config)
         chunks = -(-sizes.seq_k // (splits.least_blocks * config.block_k))
+        tiles = sizes.sequences * sizes.heads // pack_gqa
         if self._is_fixed:
             queries = min(queries, MOST_FIXED_QUERIES)
-            tiles = sizes.sequences * sizes.heads // pack_gqa
             slots = (chunks > 1) * tiles * min(chunks, MOST_FIXED_CHUNKS)
         else:
+            tiles *= -(-sizes.seq_q // config.tile_span)  # with bad offsets, every packed sequence may have all tokens
             # A chunk is at least as long as it takes for each CTA to get its jobs. A tile is only split if it is
             # longer than that, so rounding up at most doubles them.
             slots = (chunks > 1) * min(tiles * chunks, 2 * _JOBS_PER_CTA * self._machine.sms + 1)

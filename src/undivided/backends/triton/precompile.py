@@ -1,6 +1,5 @@
 """Lists the kernels that calls will ask for, and compiles them without a GPU."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -12,7 +11,7 @@ import triton
 
 from undivided.backends import triton as backend
 from undivided.backends.common.builds import Build, Features, Report, specs
-from undivided.backends.triton import backward, compiler, forward, launch, tiles, trees
+from undivided.backends.triton import backward, compiler, forward, launch, tiles
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.variants import Variant, may_read_v_in_k
 from undivided.core import devices
@@ -22,8 +21,9 @@ _EVERY_KIND = (
     Features(mask=True),
     Features(mask=True, bias=True, softcap=True, alibi=True, dropout=True),
     Features(gradients=False, fp8_cache=True, page=16),
+    Features(gradients=False, tree=True, page=16),
+    Features(gradients=False, tree=True, alibi=True),
 )
-_TREE_KINDS = (Features(gradients=False, page=16), Features(gradients=False, alibi=True))
 _LATENT_KINDS = (Features(gradients=False), Features(gradients=False, fp8_cache=True, page=16))
 _LATENT_SIZES = 576, 512
 _NAMED = "fp8_q", "fp8", "paged", "softcap", "alibi", "dropout", "bias", "bits", "tree", "v_in_k"
@@ -39,9 +39,6 @@ def builds(
     kinds = (features, *_EVERY_KIND) if every_kind else (features,)
     wanted = _specs(dtypes, head_sizes, kinds)
     if every_kind:
-        wanted += [
-            dataclasses.replace(x, given=x.given | {"tree_mask"}) for x in _specs(dtypes, head_sizes, _TREE_KINDS)
-        ]
         wanted += _specs(dtypes, [_LATENT_SIZES], _LATENT_KINDS)
     with devices.imagine(devices.typical(capability)):
         taken = [spec for spec in wanted if not any(backend.refusals(spec))]
@@ -69,8 +66,6 @@ def _for_every_size(spec: Spec, capability: tuple[int, int]) -> Iterator[Config]
     for v_in_k, rows in itertools.product({False, may_read_v_in_k(spec)}, tiles.ROW_CLASSES):
         config = tiles.forward(variant._replace(v_in_k=v_in_k), forward.row_class(spec, rows))
         yield from forward.kernels(spec, config, is_split=not needs_grad)
-    if variant.tree:  # for a window too, which no kind names
-        yield trees.making_depths(capability)
     if needs_grad:
         for bias_axes in ("", "qk") if spec.biased else ("",):
             yield from backward.kernels(spec, variant, bias_axes)

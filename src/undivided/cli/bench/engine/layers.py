@@ -10,6 +10,7 @@ from torch import Tensor
 from undivided.cli.bench.engine.cases import EngineCase
 
 FP8 = torch.float8_e4m3fn
+_FEW_QUERIES = 64
 
 
 class Layer:
@@ -44,6 +45,12 @@ class Layer:
         self.q = normal(sum(case.queries), case.heads, case.dim, rounded=case.fp8 == "all")
         self.k = normal(*pool, case.dim, rounded=fp8)
         self.v = self.k[..., : case.dim_v] if case.latent else normal(*pool, case.dim_v, rounded=fp8)
+        if not (fp8 or case.latent):
+            # Among so many keys, the few that causality and a tree hide would otherwise not show in the error.
+            for row, queries, keys in zip(self.table, case.queries, case.keys, strict=True):
+                if 1 < queries <= _FEW_QUERIES:
+                    last = torch.arange(keys - queries, keys, device=device)
+                    self.v[row[last // page].long(), last % page] *= 16
         self.bias = normal(1, case.heads, max(case.queries), max(case.keys)) if case.bias else None
 
     @functools.cached_property

@@ -99,6 +99,11 @@ CLIFFS = [
     *(_step(*_uneven(16, queries, 2048, 8192), page=0, padding=True) for queries in (1, 4, 16)),
     _step((1, 1, 32768), (1, 1, 20000), page=0, padding=True),
     *(_step(requests, page=0, bias=True) for requests in ((16, 1, 4096), (16, 8, 4096), (1, 1, 32768))),
+    # Trees, small pages, FP8 caches and latent attention
+    *(_step(requests, tree=True) for requests in ((16, 8, 4096), (4, 64, 8192))),
+    *(_step(requests, page=1) for requests in ((16, 1, 4096), (2, 32, 32768), (2, 512, 8192))),
+    *(_step(requests, fp8="cache") for requests in ((32, 1, 4096), (2, 32, 32768), (2, 512, 8192))),
+    *(_latent(requests, heads) for requests, heads in (((4, 1, 65536), 16), ((32, 4, 4096), 16), ((8, 4, 8192), 128))),
     # Determinism
     *(_step((1, queries, 32768), deterministic=True) for queries in (1, 4, 16)),
     *(_step(*requests, deterministic=True) for requests in ([(16, 1, 4096)], ONE_LONG, CHUNK_AND_DECODES)),

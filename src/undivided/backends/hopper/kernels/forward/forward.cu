@@ -10,8 +10,8 @@
 //        last PV is issued with the next tile's first QK, so nothing drains in between. Where a row of the output is
 //        too wide for one warpgroup's registers, halves.cuh takes their place. With SPLIT, they end by merging
 //        chunks (see merging.cuh).
-//   With GATHERS, one more warpgroup copies K and V, and warps 1 and 2 only pass them on (see gather.cuh). With
-//   FP8_CACHE, it widens them (see widening.cuh).
+//   With GATHERS, one more warpgroup does all the work of warps 1 and 2, which only pass its blocks on (see
+//   gather.cuh). With FP8_CACHE, that warpgroup widens K and V (see widening.cuh).
 //
 // With FP8_MMA, both products are in FP8. With FP8_CACHE, V is widened to fp16 and P rounded to that, and K is widened
 // to Q's type unless both are in FP8 (FP8_QK).

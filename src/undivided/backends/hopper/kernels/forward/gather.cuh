@@ -21,7 +21,8 @@ class Gatherer {
   DEVICE Gatherer(const Arguments& arguments, Shared& shared) : arguments(arguments), shared(shared) {}
 
   DEVICE void run() {
-    static_assert(!GATHERS || !FP8_CACHE || (FP8_STAGES <= STAGES && FP8_STAGES + STAGES <= Board::MOST_STAGES + 1));
+    static_assert(!GATHERS || !FP8_CACHE || FP8_STAGES <= STAGES);
+    static_assert(!GATHERS || !WIDENS_K || FP8_STAGES + STAGES <= Board::MOST_STAGES);
     const Call& call = arguments.call;
     PageReader pages(call.pages, call.batch.seq_k, BLOCK_K);
     int row = own.row(own.thread % Pieces::LANES % Pieces::ROWS);

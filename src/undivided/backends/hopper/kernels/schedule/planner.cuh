@@ -187,7 +187,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
       tile.descale_scores = !TILE_UNITS ? of_scores : is_ordinary ? 1 : gain;
       tile.descale_values = factor(call.descale_v);
     }
-    // With a factor that it knew, ptxas would store a chunk from the accumulators, and reorder those in every step.
+    // Given a factor that it knew, ptxas 13.0 would store straight from the accumulators, and reorder them each step.
     if (SPLIT && !FP8_CACHE) tile.descale_values = 1;
     if (SPLIT) tile.slot = chunk.slot;
     if (empty) make_empty(tile);

@@ -40,7 +40,7 @@ template <int ROWS, int WIDTH> class SplitTickets {
     if (!splits.is_fixed) balance();
   }
 
-  // Starts to draw the ticket for `next`. The first is drawn too: see merging.cuh.
+  // Starts to draw the ticket for `next`. Even the first is not the CTA's index, since others wait for chunks.
   DEVICE void draw() {
     drawn = start_count(schedule.counters() + queue);
     own = {}, own_from = Search::FIRST - 1;  // which frees their registers
