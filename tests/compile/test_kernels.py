@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from undivided import jit
 from undivided.backends.hopper import configs, precompile, shared_memory
@@ -99,3 +100,9 @@ def test_every_pair_of_head_sizes_has_a_serving_kernel_that_fits(features):
     dims, dims_v = (range(16, 1 + (256 if "kv_dtype" in features else most), 16) for most in (576, 512))
     for sizes in itertools.product(dims, dims_v):
         assert shared_memory.size(next(precompile.serving_configs(*sizes, **features))) <= shared_memory.LIMIT
+
+
+def test_the_fused_backward_with_a_bias_has_room_for_its_background_warps():
+    """It fills shared memory to within a few bytes, so a larger board would quietly cost it them."""
+    kernels = precompile.training_configs(128, 128, bias_dtype=torch.bfloat16)
+    assert any(getattr(config, "queue_depth", 0) for config in kernels)

@@ -8,10 +8,8 @@ from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forw
 
 LIMIT = 227 * 1024
 
-_ALLOWANCE = {
-    Forward: 1900,
-    Backward: 1568,
-}  # bytes for the barriers and the board, which memory.cuh declares after the buffers
+# Bytes for the barriers and the board, which memory.cuh declares after the buffers. The backward has none to spare.
+_ALLOWANCE = {Forward: 1900, Backward: 1504}
 _LINE_BYTES = 128  # over which the swizzle works
 _MATRIX_ALIGNMENT = 1024
 _WARPS = 4  # in a warpgroup

@@ -96,7 +96,8 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
 
   DEVICE TreeNodes<WIDTH> nodes() const {
     const Tile& own = tile();
-    return {call.tree, call.batch, own.rows.below(-own.row), first_row(), own.nodes, own.first_node, own.offset};
+    int queries = own.row + own.rows_to_write;  // a tree has no padding
+    return {call.tree, call.batch, own.rows.below(-own.row), first_row(), queries, own.first_node, own.offset};
   }
 
   DEVICE void apply_alibi(float (&scores)[WIDTH / 2]) const {

@@ -155,7 +155,6 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
       plain.first_column = clamp<i64>(positions.most - call.batch.left - column, plain.first_column, 1 << 30);
       i64 seen_by_all = min(positions.least + call.batch.right + 1, i64(first_node));
       plain.end_column = clamp<i64>(seen_by_all - column, 0, plain.end_column);
-      tile.nodes = sequence.q_length;
       tile.first_node = first_node;
       tile.offset = sequence.offset;
     }
@@ -171,7 +170,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     if (ALIBI) {
       int diagonal = clamp(row + ROWS - 1 + sequence.offset, column, end - 1);
       tile.offset = sequence.offset;
-      tile.deferred = BY_KEYS || empty ? 0 : tile.blocks - 1 - (diagonal - column) / WIDTH;
+      if (!TREE) tile.deferred = BY_KEYS || empty ? 0 : tile.blocks - 1 - (diagonal - column) / WIDTH;
       tile.slope_index = real_index * call.scoring.slope_stride;
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];

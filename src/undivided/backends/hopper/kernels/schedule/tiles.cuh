@@ -16,13 +16,15 @@ struct Tile {
   int rows_to_write;    // from the first row to the end of its sequence's padding
   int row, column;      // of the first of each, in their sequence
   int offset;           // a query's position less its row
-  int deferred;         // so many blocks beyond the diagonal come last, so that ALiBi's largest scores come first
+  union {
+    int deferred;       // so many blocks beyond the diagonal come last, so that ALiBi's largest scores come first
+    int first_node;     // with TREE, which defers none: the key that is node 0
+  };
   int slope_index;      // of the sequence's first head
   int mask_batch;
   u32 sequence_hash;
   float descale_scores, descale_values;
   float unit;           // with TILE_UNITS, in place of the call's
-  int nodes, first_node;  // with TREE: the sequence's queries, and the key that is the first of them
   union {
     int slot;           // with SPLIT: for the result of a chunk of the keys, or -1
     int progress_unit;  // with BACKGROUND: see background.cuh
@@ -89,7 +91,7 @@ struct ListReader {
   u32 taken = 0;
 
   DEVICE Block peek(Board& board, const Tile& tile, int left) const {
-    if (!LISTED && ALIBI)
+    if (!LISTED && ALIBI && !TREE)
       return {uniform(left < tile.deferred ? tile.blocks - 1 - left : left - tile.deferred), MASKED};
     if (!LISTED) return {left, MASKED};
     Block block = board.blocks.await(taken);
