@@ -56,7 +56,7 @@ DEVICE void widen_blocks(Shared& shared) {
       widen_block();
       publish_shared();
       to.full[count % STAGES].arrive();
-      from.release(ring);
+      if (!V_IN_K) from.release(ring);  // or else the consumers free its place
     };
     if (WIDENS_K) pass_on(shared.fp8_k_pipe, [&] { widen_k(shared, count, own); }, shared.k_pipe);
     if (WIDENS_V) pass_on(shared.fp8_v_pipe, [&] { widen_v(shared, count, own); }, shared.v_pipe);
