@@ -241,6 +241,16 @@ def test_decoding_rows_run_in_graphs_over_layers_of_their_own(monkeypatch):
     assert not torch.equal(*caches)
 
 
+def test_no_garbage_is_left_for_a_capture(monkeypatch):
+    earlier = mock.Mock()
+    earlier.itself, alive = earlier, weakref.ref(earlier)
+    gc.collect()  # which makes it old, so that no ordinary collection comes by
+    del earlier
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "graph", contextlib.nullcontext)
+    assert graphs._record(lambda: [alive()])() == [None]
+
+
 def test_a_row_is_freed_without_the_collector():
     """Its caches take gigabytes, and collecting a graph would break a later capture."""
     layers = []

@@ -3,6 +3,7 @@
 Back to back, a call would find its cache in L2 and hide its start behind the end of the call before it.
 """
 
+import gc
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -90,6 +91,9 @@ class Model:
 
 
 def _record(run: Run) -> Run:
+    # A first call's imports leave cycles through its callers' frames, which hold that row's graphs. Destroying a graph
+    # during a capture invalidates it, and since 2.9 PyTorch no longer collects beforehand.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = run()
