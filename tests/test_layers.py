@@ -14,6 +14,7 @@ PACKAGE = SOURCE / "undivided"
 # From the bottom. `__init__` is the package itself, as in `import undivided as ud`.
 LAYERS = [
     ("jit", "core"),
+    ("scores",),
     ("masks",),
     ("backends",),
     ("ops",),

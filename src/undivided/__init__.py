@@ -1,6 +1,6 @@
 """Fused, exact attention for PyTorch, with nothing to build."""
 
-from undivided import masks
+from undivided import masks, scores
 from undivided.api import attention, attention_varlen, attention_with_cache, explain, merge, quantize_fp8, write_cache
 from undivided.backends.scope import use_backends
 
@@ -13,6 +13,7 @@ __all__ = [
     "masks",
     "merge",
     "quantize_fp8",
+    "scores",
     "use_backends",
     "write_cache",
 ]

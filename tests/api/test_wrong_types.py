@@ -40,6 +40,13 @@ ALONE = {"group": Ranks(0, 1)}
 CALLS = {
     "attention": (ud.attention, qkv(2, 4) | SHARED | LENGTHS | per_score(4) | {"layout": "bshd"}),
     "explain": (ud.explain, qkv(2, 4) | SHARED | LENGTHS | per_score(4) | {"layout": "bshd"}),
+    "later": (
+        ud.attention,
+        qkv(1, 1) | {"indices": ints([[[0]]]), "index_block": 1, "return_max": True, "score": None},
+    ),
+    "function": (ud.scores.function, {"fn": lambda score, *_: score}),
+    "a function's tensor": (lambda x: ud.scores.function(lambda score, *_: score)(x, ONES(1)), {"x": ONES(2, 2)}),
+    "relative": (ud.scores.relative, {"table": ONES(2, 2), "zero": 1}),
     "fp8": (ud.attention, FP8 | {"descale": (None, None, ONES(2, 2))}),
     "packed": (ud.attention_varlen, qkv(8) | SHARED | PACKED | {"cu_seqlens_k": ints(0, 4, 8)}),
     "paged": (ud.attention_varlen, qkv(2, 4) | PACKED | {"q": ONES(8, 2, 8), "block_table": ints([0], [1])}),

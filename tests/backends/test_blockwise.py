@@ -6,14 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import build, integers
 from support.cases import BF16, CASES, FP32, FP64, Case, packed
 from support.checking import Prepared
 from support.oracle import assert_identical, problem_of
+from support.spies import LargestTensor
 from support.strategies import ALL_FEATURES, CPU_KINDS, cases
 from support.targets import LSE_GRAD, Target
 from undivided.backends import blockwise
@@ -114,17 +113,6 @@ def test_empty_tiles_are_skipped(fields, device, share):
     assert 0 < flops(problem_of(call)) <= share * products * 2 * seq**2 * 4
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        returned = function(*args, **kwargs or {})
-        for x in tree_leaves(returned):
-            if isinstance(x, torch.Tensor):
-                self.elements = max(self.elements, x.untyped_storage().nbytes() // x.element_size())
-        return returned
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -156,7 +144,7 @@ def test_differentiable_has_the_same_values_and_gradients(case, shape):
         return  # never reaches a back end
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "tile_shape", lambda problem: shape)
-        out, lse = blockwise.differentiable(problem)
+        out, lse, _ = blockwise.differentiable(problem)
     results = {"out": out.reshape(call.d_out.shape), "lse": lse.reshape(call.d_lse.shape)}
     gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), (call.d_out, call.d_lse))
     results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
@@ -180,7 +168,7 @@ def test_differentiable_to_second_order_and_forward(case):
     inputs = [getattr(problem, name).nan_to_num().requires_grad_() for name in names]
 
     def function(*tensors):
-        return blockwise.differentiable(problem._replace(**dict(zip(names, tensors, strict=True))))
+        return blockwise.differentiable(problem._replace(**dict(zip(names, tensors, strict=True))))[:2]
 
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from torch.nn.attention import flex_attention as flex
 
 import undivided as ud
 from undivided import cli, compat
@@ -38,6 +39,14 @@ def test_the_program_is_main_and_gets_all_its_arguments(program, given, as_modul
     assert cli.main(["run", *(["-m", "program"] if as_module else [program.name]), *given]) == 0
     assert json.loads(capsys.readouterr().out) == ["__main__", str(program), str(program), *given]
     compat.install.assert_called_once()
+
+
+@pytest.mark.parametrize("flags", [[], ["--flex-attention"]], ids=str)
+def test_flex_attention_is_replaced_only_on_request(program, flags, capsys, monkeypatch):
+    monkeypatch.setattr(flex, "flex_attention", flex.flex_attention)  # to have it back afterwards
+    program.write_text("from torch.nn.attention.flex_attention import flex_attention as f; print(f.__module__)")
+    assert cli.main(["run", *flags, str(program)]) == 0
+    assert capsys.readouterr().out.startswith("undivided." if flags else "torch.")
 
 
 def test_an_exception_passes_through(program):

@@ -5,18 +5,14 @@ import pickle
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from support.spies import forward_problems
 
 transformers = pytest.importorskip("transformers")
 
-from undivided.compat.transformers import register  # noqa: E402
+from support.tiny_models import SIZES, TEXT, assert_same, config_of, pair  # noqa: E402
 
-register()
 pytestmark = pytest.mark.usefixtures("seeded")
-SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-TEXT = SIZES | {"vocab_size": 96, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 IDS = (torch.arange(24) * 37 % 90 + 3).view(2, 12)
 REAL = torch.arange(12) >= torch.tensor([[0], [3]])
 PACKED = {"attention_mask": torch.ones_like(IDS), "position_ids": torch.arange(12)[None] % 7, "use_cache": False}
@@ -25,25 +21,6 @@ PACKED = {"attention_mask": torch.ones_like(IDS), "position_ids": torch.arange(1
 @pytest.fixture(autouse=True)
 def ran(monkeypatch):
     return forward_problems(monkeypatch)
-
-
-def config_of(model_type, **fields):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type}")
-    return transformers.AutoConfig.for_model(model_type, **fields)
-
-
-def pair(config, other="eager", build=transformers.AutoModel.from_config):
-    """The same random model under our name and under another."""
-    ours, theirs = (build(copy.deepcopy(config), attn_implementation=name).eval() for name in ("undivided", other))
-    for parameter in ours.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    theirs.load_state_dict(ours.state_dict())
-    return ours, theirs
-
-
-def assert_same(actual, expected):
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def llama4():

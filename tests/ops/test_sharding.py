@@ -129,6 +129,21 @@ def test_dense_calls(world, sizes, placements, expected):
     world.run(_dense, sizes, placements, expected)
 
 
+def _indices_and_maxima():
+    arguments = qkv()
+    for lists in (1, 2):
+        indices = torch.rand(2, 5, lists, 7).argsort(-1)[..., :3]
+        attend = functools.partial(ud.attention, indices=indices, return_max=True)
+        compare(attend, arguments, alike(HEADS), [HEADS, Shard(1)])
+        compare(attend, arguments, alike(BATCH), [BATCH, BATCH])
+    with pytest.raises(NotImplementedError, match="score does not work with DTensors"):
+        ud.attention(**arguments, score=ud.scores.relative(spread(randn(4, 3), WHOLE), 0))
+
+
+def test_indices_and_maxima(world):
+    world.run(_indices_and_maxima)
+
+
 def test_every_tensor_of_a_problem_has_a_rule():
     assert set(TENSORS) - sharding._SIDE_AXES.keys() == {"q", "k", "v", "seed"}
 

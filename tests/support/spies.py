@@ -1,6 +1,8 @@
 """Sees what reaches a back end."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from undivided.backends.common.plans import KernelPlan
 from undivided.ops import passes
@@ -33,3 +35,15 @@ def kernels_on_the_gpu(call):
         torch.cuda.synchronize()
     events = [event for event in profile.events() if event.device_type.name == "CUDA" and "Memset" not in event.name]
     return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = operators = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        returned = function(*args, **kwargs or {})
+        self.operators += 1
+        for x in tree_leaves(returned):
+            if isinstance(x, torch.Tensor):
+                self.elements = max(self.elements, x.untyped_storage().nbytes() // x.element_size())
+        return returned

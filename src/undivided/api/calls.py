@@ -1,7 +1,7 @@
 """The public calls."""
 
 import inspect
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,12 @@ from undivided.core import checks
 from undivided.core.axes import CANONICAL, HEADS_FIRST
 from undivided.masks import Mask
 from undivided.ops import route
+from undivided.scores import Score
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+else:
+    BlockMask = Any  # importing it takes a second
 
 _TOKENS_FIRST, _HEADS_FIRST = eager.Dense(CANONICAL), eager.Dense(HEADS_FIRST, heads_first=True)
 
@@ -32,16 +38,20 @@ def attention(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    mask: Tensor | Mask | None = None,
+    indices: Tensor | None = None,
+    index_block: int = 1,
+    mask: Tensor | Mask | BlockMask | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
+    return_max: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -60,11 +70,16 @@ def attention(
         causal: True shows key j if j <= p. "top_left" does the same with p = i.
         window: (left, right) shows key j if p - left <= j <= p + right. None on a side is unbounded.
         q_offset: An integer or (batch,) integers, to set p = i + q_offset.
-        mask: Booleans that broadcast to (batch..., heads, Sq, Sk), True where visible, or a `masks.Mask`.
+        indices: (batch..., Sq, kv heads or 1, n) integers, whatever the layout. A query sees only the keys of its
+            entries, which are distinct. One that is negative, or lies beyond the keys, is empty.
+        index_block: Entry e of `indices` means so many keys, from e * index_block on.
+        mask: Booleans that broadcast to (batch..., heads, Sq, Sk), True where visible, a `masks.Mask`, or
+            FlexAttention's `BlockMask`.
         bias: Floats that broadcast likewise, added to the scores. It gets a gradient of its own shape.
         scale: By default 1 / sqrt(dim).
         softcap: Turns a score s into softcap * tanh(s / softcap).
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * abs(p - j).
+        score: A `scores.Score`, applied after the softcap, the bias and ALiBi. A result of -inf hides the key.
         sinks: (heads,). One more logit for every query, whose value is zero. It gets a gradient.
         dropout: The probability of dropping a weight. It follows PyTorch's generator.
         descale: For those of (q, k, v) that are float8_e4m3fn, a number, a scalar tensor or (batch, kv heads): the
@@ -73,20 +88,22 @@ def attention(
         out: Write the output here and return it. It has the output's shape, dtype and device and any strides, and
             overlaps neither itself nor an input. Such a call has no gradient.
         return_lse: Also return the natural log-sum-exp of each query's scores. It is differentiable.
+        return_max: Also return each query's largest visible score, or -inf. It has no gradient.
         deterministic: Ask for bit-identical gradients. None follows `torch.use_deterministic_algorithms`.
         backend: Force one back end. If it cannot run the call, the error gives its reasons.
 
     Returns:
-        The output, (batch..., Sq, heads, V's dim) and contiguous unless it is `out`. With `return_lse`, a pair of it
-        and the LSE, (batch..., heads, Sq) in float32 (float64 for float64 inputs).
+        The output, (batch..., Sq, heads, V's dim) and contiguous unless it is `out`. With `return_lse` or
+        `return_max`, a tuple of it and those, each (batch..., heads, Sq) in float32 (float64 for float64 inputs).
     """
     shared = Shared(
-        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
-    )
+        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic,
+        score, return_max, indices, index_block,
+    )  # fmt: skip
     form = _HEADS_FIRST if checks.heads_first(layout) else _TOKENS_FIRST
-    result, lse = form.attend(q, k, v, shared, backend, q_lengths, kv_lengths, kv_starts, mask, bias, out)
+    result, lse, largest = form.attend(q, k, v, shared, backend, q_lengths, kv_lengths, kv_starts, mask, bias, out)
     out = result if out is None else route.deliver(result, out)
-    return out if lse is None else (out, lse)
+    return out if lse is largest is None else (out, *[x for x in (lse, largest) if x is not None])
 
 
 def attention_varlen(
@@ -105,14 +122,18 @@ def attention_varlen(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
+    indices: Tensor | None = None,
+    index_block: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
+    return_max: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -131,13 +152,16 @@ def attention_varlen(
         max_seqlen_q: An optional upper bound on the query lengths.
         max_seqlen_k: The same for the keys.
         tree_mask: (tokens, at least the most queries of a sequence) booleans. See `attention_with_cache`.
+        indices: (tokens, kv heads or 1, n) integers, which count each sequence's keys from its own key 0.
 
     Returns:
-        The output, (tokens, heads, V's dim). With `return_lse`, a pair of it and the LSE, (heads, tokens).
+        The output, (tokens, heads, V's dim). With `return_lse` or `return_max`, a tuple of it and those, each
+        (heads, tokens).
     """
     shared = Shared(
-        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
-    )
+        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic,
+        score, return_max, indices, index_block,
+    )  # fmt: skip
     fields = {
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
@@ -148,9 +172,9 @@ def attention_varlen(
         "max_seqlen_k": max_seqlen_k,
         "tree_mask": tree_mask,
     }
-    result, lse = eager.attend_packed(q, k, v, shared, backend, out, fields)
+    result, lse, largest = eager.attend_packed(q, k, v, shared, backend, out, fields)
     out = result if out is None else route.deliver(result, out)
-    return out if lse is None else (out, lse.squeeze(0))
+    return out if lse is largest is None else (out, *[x.squeeze(0) for x in (lse, largest) if x is not None])
 
 
 def attention_with_cache(
@@ -167,16 +191,20 @@ def attention_with_cache(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    mask: Tensor | Mask | None = None,
+    indices: Tensor | None = None,
+    index_block: int = 1,
+    mask: Tensor | Mask | BlockMask | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
+    return_max: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -195,14 +223,16 @@ def attention_with_cache(
             the length or outside every query's window may hold anything.
         kv_starts: (batch,) integers. Earlier keys are padding.
         tree_mask: (batch or 1, Sq, Sq) booleans. A query sees the keys before the last Sq, and key t of those if entry
-            t of its row is True. For the window and ALiBi, a node lies at its depth: its row's count of True, less one.
+            t of its row is True. For the window, ALiBi and `score`, a node lies at its depth: its row's count of True,
+            less one.
 
     Returns:
         What `attention` returns.
     """
     shared = Shared(
-        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic
-    )
+        causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic,
+        score, return_max, indices, index_block,
+    )  # fmt: skip
     fields = {
         "cache_lengths": cache_lengths,
         "k": k,
@@ -213,9 +243,9 @@ def attention_with_cache(
         "bias": bias,
         "tree_mask": tree_mask,
     }
-    result, lse = eager.attend_cached(q, k_cache, v_cache, shared, backend, out, fields)
+    result, lse, largest = eager.attend_cached(q, k_cache, v_cache, shared, backend, out, fields)
     out = result if out is None else route.deliver(result, out)
-    return out if lse is None else (out, lse)
+    return out if lse is largest is None else (out, *[x for x in (lse, largest) if x is not None])
 
 
 def write_cache(

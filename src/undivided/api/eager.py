@@ -1,6 +1,7 @@
 """Runs each public call: by a shortcut if there is one, and otherwise through its checks, which leave one.
 
-Only a call of plain tensors has a signature, so only the others are searched for `wrappers`.
+Only a call of plain tensors has a signature, so only the others are searched for `wrappers`. The output that these
+functions return is `out` only if a kernel could write there.
 """
 
 from typing import Any
@@ -16,10 +17,8 @@ from undivided.backends import dispatch
 from undivided.core import checks, value_checks
 from undivided.core.axes import Axes
 from undivided.core.problem import Append, Problem, Rotation
-from undivided.masks import Mask
 from undivided.ops import appends, route, wrappers
-
-Results = tuple[Tensor, Tensor | None]  # the output is `out` only if a kernel could write there
+from undivided.ops.passes import Results
 
 _PACKED = Shortcuts(q_rank=3, q_axis=0, kv_rank=3, kv_axis=0)
 _PAGED = Shortcuts(q_rank=3, q_axis=0, kv_rank=4, kv_axis=0)
@@ -45,7 +44,7 @@ class Dense:
         q_lengths: Tensor | None = None,
         kv_lengths: Tensor | None = None,
         kv_starts: Tensor | None = None,
-        mask: Tensor | Mask | None = None,
+        mask: Any = None,
         bias: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Results:
@@ -72,13 +71,13 @@ class Dense:
             outputs.check(out, problem, q)
             flat_out = out.flatten(0, -4) if flattens(out) else None
         run = wrappers.run if signature is None else route.run
-        result, lse = run(problem, candidates := dispatch.candidates(backend), flat_out)
+        result, lse, largest = run(problem, candidates := dispatch.candidates(backend), flat_out)
         if signature is not None:
             self._shortcuts.remember(signature, problem, (q, k, v), given, candidates)
         if q.ndim > 4:
             result = out if out is not None and result is flat_out else result.unflatten(0, q.shape[:-3])
-            return result, None if lse is None else lse.unflatten(0, q.shape[:-3])
-        return result, lse
+            lse, largest = [None if x is None else x.unflatten(0, q.shape[:-3]) for x in (lse, largest)]
+        return result, lse, largest
 
 
 def attend_packed(

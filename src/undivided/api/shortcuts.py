@@ -68,7 +68,12 @@ class Shortcuts:
         modes = None if _is_dynamo_compiling() else torch_internals.eager_modes()
         if modes is None or not type(q) is type(k) is type(v) is Tensor:
             return None, None, None
-        causal, window, offset, scale, softcap, slopes, sinks, dropout, descale, return_lse, deterministic = shared
+        (
+            causal, window, offset, scale, softcap, slopes, sinks, dropout, descale, return_lse, deterministic,
+            score, return_max, indices, index_block,
+        ) = shared  # fmt: skip
+        if not (score is indices is None and return_max is False and type(index_block) is int and index_block == 1):
+            return None, None, None  # no back end has a plan for these
         try:
             if not offset is slopes is sinks is descale is None:
                 _add_fields(given, shared, q)

@@ -40,7 +40,7 @@ class Plan(Protocol):
     def backward(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         """The upstream gradients have any strides. `d_lse` is None unless `return_lse`.
 
-        `problem.bias.requires_grad` and `problem.sinks.requires_grad` say whether those gradients are wanted.
+        `requires_grad` says whether the gradients of the bias, the sinks and the score's tensors are wanted.
 
         Unless it `recomputes`, it takes the probabilities from the result's stats, or without those from its LSE, and
         dO . O from its output. A row's may come from a call with the same query and scoring over other keys.

@@ -36,6 +36,8 @@ _WORDS = {
     **dict.fromkeys(("fp8", "descale_q", "descale_k", "descale_v"), "FP8"),
     "seed": "dropout",
     "tree_causal": "tree_mask",
+    **dict.fromkeys(("score", "score_tensors"), "score function"),
+    "index_block": "indices",
 }
 
 
@@ -159,6 +161,8 @@ def _kind(problem: Problem) -> str:
         "q_offset": problem.q_offset is not None,
         **{name: getattr(problem, name) is not None for name in TENSORS[3:] if name != "seed"},
         **{name: getattr(options, name) for name in ("softcap", "dropout", "deterministic", "return_lse")},
+        "a score function": options.score is not None,
+        "return_max": options.return_max,
         "gradients": options.needs_grad,
     }
     words = [f"{q.shape[2]} heads of size {q.shape[3]}", *(name for name, used in features.items() if used)]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from undivided.backends.common import score_functions
 from undivided.core.problem import Gradients, Problem, Result
 
 
@@ -10,13 +11,16 @@ def applies(problem: Problem) -> bool:
     return 0 in problem.sizes()
 
 
-def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:
+def differentiable(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the LSE and the largest scores."""
     sinks, lse = problem.sinks, problem.new_lse().zero_()
-    return problem.new_out().zero_(), lse + (-torch.inf if sinks is None else sinks.to(lse.dtype)[:, None])
+    of_sinks = -torch.inf if sinks is None else sinks.to(lse.dtype)[:, None]
+    return problem.new_out().zero_(), lse + of_sinks, lse - torch.inf
 
 
 def forward(problem: Problem) -> Result:
-    return Result(*differentiable(problem))
+    out, lse, peak = differentiable(problem)
+    return Result(out, lse, torch.stack([peak, peak], dim=-1) if problem.options.return_max else None)
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
@@ -24,4 +28,4 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
     bias, sinks = (None if t is None else torch.zeros_like(t) for t in (problem.bias, problem.sinks))
     if sinks is not None and d_lse is not None:
         sinks += d_lse.sum((0, 2))
-    return Gradients(q, k, v, bias, sinks)
+    return Gradients(q, k, v, bias, sinks, score_functions.zero_gradients(problem))

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from undivided.backends.common import dropout
+from undivided.backends.common import dropout, score_functions
 from undivided.backends.common.precision import cast_bias, without_autocast
 from undivided.core import pages, torch_internals
 from undivided.core.problem import Gradients, Problem, Result, Sizes
-from undivided.core.spec import FIRST_RELEASE, TREES, Spec
+from undivided.core.spec import EVERY_FEATURE, Spec
 
-FEATURES = FIRST_RELEASE | TREES
+FEATURES = EVERY_FEATURE
 
 
 def refusals(spec: Spec) -> Iterator[str]:
@@ -24,27 +24,34 @@ def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
 
 
 def forward(problem: Problem) -> Result:
-    out, lse = attend(problem, problem.lse_dtype)
-    return Result(problem.new_out().copy_(out), lse.contiguous())
+    out, lse, largest = _results(problem, problem.lse_dtype)
+    stats = torch.stack([largest, lse - largest], dim=-1).contiguous() if problem.options.return_max else None
+    return Result(problem.new_out().copy_(out), lse.contiguous(), stats)
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
-    inputs = {name: getattr(problem, name) for name in Gradients._fields}
+    count, tensors = len(problem.score_tensors or ()), problem.named_tensors()
+    inputs = {name: tensors[name] for name in Gradients.names(count)}
     inputs = {name: x for name, x in inputs.items() if name in ("q", "k", "v") or (x is not None and x.requires_grad)}
     # Unlike torch.autograd, torch.func works inside an operator's implementation.
     with torch_internals.allowing_transforms(), without_autocast(problem.q.device):
-        (out, lse), pull_back, *_ = torch.func.vjp(lambda x: attend(problem._replace(**x), problem.lse_dtype), inputs)
+        (out, lse), pull_back, *_ = torch.func.vjp(lambda x: attend(problem.with_tensors(x), problem.lse_dtype), inputs)
         (gradients,) = pull_back((d_out.to(out.dtype), torch.zeros_like(lse) if d_lse is None else d_lse))
-    return Gradients(**gradients)
+    return Gradients.of(gradients, count)
 
 
 def attend(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The output and the LSE, with every step in `dtype`."""
+    return _results(problem, dtype)[:2]
+
+
+def _results(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Also each query's largest visible score."""
     with without_autocast(problem.q.device):
         return _packed(problem, dtype) if problem.packed else _padded(problem, dtype)
 
 
-def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     options = problem.options
     q, k, v = problem[:3]
     if problem.block_table is not None:
@@ -92,6 +99,8 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if problem.mask_bits is not None:
         words = problem.mask_bits.expand(-1, -1, (seq_q + 63) // 64, -1)[:, :, i.flatten() // 64]
         visible = visible & ((words >> i % 64) & 1 == 1)
+    if problem.indices is not None:
+        visible = visible & _chosen(problem.indices, options.index_block, heads, seq_k)
 
     # Padding may hold NaN, which a weight of zero would not remove.
     sees_keys = visible.any(-1, keepdim=True)
@@ -105,7 +114,10 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         scores = scores + cast_bias(flat_batch(problem.bias), dtype)
     if problem.alibi_slopes is not None:
         scores = scores - problem.alibi_slopes.to(dtype)[:, :, None, None] * (p - key_position).abs()
+    if options.score is not None:
+        scores = score_functions.apply(problem, scores, (b, h, p, key_position), ~visible)
     scores = scores.where(visible, -torch.inf)
+    largest = scores.detach().amax(-1)
     if problem.sinks is not None:
         scores = torch.cat([scores, problem.sinks.to(dtype)[h].expand(batch, heads, seq_q, 1)], dim=-1)
 
@@ -118,7 +130,16 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if problem.seed is not None:
         weights = weights * dropout.factors(options.dropout, problem.seed, b, h, i, j, like=weights)
     out = (weights @ v).where(sees_keys & ~empty, 0)
-    return out.transpose(1, 2), lse.squeeze(-1)
+    return out.transpose(1, 2), lse.squeeze(-1), largest
+
+
+def _chosen(indices: Tensor, block: int, heads: int, seq_k: int) -> Tensor:
+    """(batch, heads, Sq, Sk)."""
+    blocks, entries = (seq_k + block - 1) // block, indices.transpose(1, 2).long()
+    entries = entries.where((entries >= 0) & (entries < blocks), blocks)
+    named = entries.new_zeros((*entries.shape[:3], blocks + 1), dtype=torch.bool).scatter(-1, entries, True)
+    chosen = named[..., torch.arange(seq_k, device=indices.device) // block]
+    return chosen.repeat_interleave(heads // chosen.shape[1], dim=1)
 
 
 def _real(x: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -128,7 +149,7 @@ def _real(x: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
     return (x.to(dtype) * factors[:, None, :, None]).to(dtype)
 
 
-def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Packed sequences mean the same as a padded batch of them."""
     assert problem.cu_seqlens_q is not None
     rows_q, lengths_q = _rows(problem.cu_seqlens_q, problem.q_lengths, problem.q.shape[1])
@@ -136,9 +157,9 @@ def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if problem.cu_seqlens_k is not None:
         rows_k, lengths_k = _rows(problem.cu_seqlens_k, problem.kv_lengths, problem.seq_k())
         k, v = k.to(dtype)[0, rows_k], v.to(dtype)[0, rows_k]
-    tree = None if problem.tree_mask is None else problem.tree_mask[rows_q]
-    padded = problem._replace(q=q, k=k, v=v, q_lengths=lengths_q, kv_lengths=lengths_k, tree_mask=tree)
-    out, lse = _padded(padded, dtype)
+    tree, indices = (None if x is None else x[rows_q] for x in (problem.tree_mask, problem.indices))
+    padded = problem._replace(q=q, k=k, v=v, q_lengths=lengths_q, kv_lengths=lengths_k, tree_mask=tree, indices=indices)
+    out, lse, largest = _padded(padded, dtype)
 
     # Tokens outside every sequence are queries that see no key.
     tokens, heads = problem.q.shape[1:3]
@@ -146,7 +167,8 @@ def _packed(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     unseen = lse.new_full((heads,), -torch.inf) if problem.sinks is None else problem.sinks.to(dtype)
     out = out.new_zeros(tokens, *out.shape[2:]).index_put((rows_q[exists],), out[exists])
     lse = unseen.repeat(tokens, 1).index_put((rows_q[exists],), lse.mT[exists])
-    return out[None], lse.mT[None]
+    largest = largest.new_full((tokens, heads), -torch.inf).index_put((rows_q[exists],), largest.mT[exists])
+    return out[None], lse.mT[None], largest.mT[None]
 
 
 def _rows(offsets: Tensor, limits: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:

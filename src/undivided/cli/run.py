@@ -11,7 +11,8 @@ from undivided.cli.errors import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [-h] [--flex-attention] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument("--flex-attention", action="store_true", help="replace PyTorch's flex_attention too")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or the module, and its own arguments")
 
@@ -28,6 +29,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"there is no {'module' if arguments.is_module else 'script'} {name!r}")
     sys.argv = arguments.program
     compat.install()
+    if arguments.flex_attention:
+        from torch.nn.attention import flex_attention as theirs
+
+        from undivided.compat.flex_attention import flex_attention
+
+        theirs.flex_attention = flex_attention  # type: ignore[assignment]
     if arguments.is_module:
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:

@@ -91,7 +91,7 @@ def direct(
             results = eager.attend_rotated(q, k_cache, v_cache, Shared(**options), fields, rotation)
     except (TypeError, ValueError):
         return None
-    return results if results is None or options["return_lse"] else results[0]
+    return None if results is None else results[:2] if options["return_lse"] else results[0]
 
 
 def direct_if_rotary(tokens: Tokens, cache: Cache, rotary: Rotary, options: Options) -> Any:

@@ -28,6 +28,9 @@ class Options(NamedTuple):
     heads_first: bool = False  # the output is contiguous as (batch, heads, seq, dim), and the caller wants that order
     axes: Axes = CANONICAL  # only a back end's `Plan` and its `size_refusals` meet any others
     tree_causal: bool = False  # causal under a `tree_mask`, where it compares slots and the window compares positions
+    score: str | None = None  # a function of each score, in the form of `programs`
+    return_max: bool = False
+    index_block: int = 1  # keys for each entry of `indices`
 
 
 class Sizes(NamedTuple):
@@ -88,6 +91,12 @@ class Problem(NamedTuple):
     # Query i sees key Lk - Lq + t, for 0 <= t < Lq, only if entry t of its row exists and is True. Its depth is the
     # count of those, less one. For the window and ALiBi, depths replace i in p, and t in that key's position.
     tree_mask: Tensor | None = None
+    # int32 or int64 with any strides: (batch, Sq, kv heads|1, n >= 1), or for packed sequences without the batch axis.
+    # A query sees only the logical keys e * index_block <= j < (e + 1) * index_block of its entries e. Any values are
+    # valid, and those that name a key are distinct within a row.
+    indices: Tensor | None = None
+    # Those of `Options.score`, if it has any: of any dtype, shape and strides, but not empty.
+    score_tensors: tuple[Tensor, ...] | None = None
     # p = i + q_offset. None means p = i + Lk - Lq, unless there are `q_offsets`. Top-left alignment is 0.
     q_offset: int | None = None
     max_seqlen_q: int | None = None  # upper bounds on the lengths of packed sequences
@@ -97,11 +106,17 @@ class Problem(NamedTuple):
     @staticmethod
     def of(options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> "Problem":
         """The inverse of `tensors` and `numbers`."""
-        return Problem._make((*tensors[:3], options, *tensors[3:], *numbers))
+        return Problem._make((*tensors[:3], options, *tensors[3:_COUNT], tuple(tensors[_COUNT:]) or None, *numbers))
 
     def tensors(self) -> tuple[Any, ...]:
-        """The fields named in `TENSORS`, flat, as autograd and the operators need them."""
-        return self[:3] + self[4 : -len(NUMBERS)]
+        """The fields named in `TENSORS` and then the score's tensors, flat, as autograd and the operators need them."""
+        return self[:3] + self[4 : _COUNT + 1] + (self.score_tensors or ())
+
+    def named_tensors(self) -> dict[str, Any]:
+        return dict(zip((*TENSORS, *score_names(len(self.score_tensors or ()))), self.tensors(), strict=True))
+
+    def with_tensors(self, named: dict[str, Any]) -> "Problem":
+        return Problem.of(self.options, list((self.named_tensors() | named).values()), self.numbers())
 
     def numbers(self) -> tuple[Any, ...]:
         """Those named in `NUMBERS`."""
@@ -133,6 +148,12 @@ class Problem(NamedTuple):
     def seq_k(self) -> int:
         return self.sizes().seq_k
 
+    def most_keys(self) -> int:
+        """That one query can see."""
+        if self.indices is None:
+            return self.seq_k()
+        return min(self.indices.shape[-1] * self.options.index_block, self.seq_k())
+
     @property
     def out_dtype(self) -> torch.dtype:
         return fp8.out_dtype(self.q.dtype)
@@ -159,12 +180,18 @@ class Problem(NamedTuple):
 
 
 NUMBERS = Problem._fields[Problem._fields.index("q_offset") :]
-TENSORS = tuple(name for name in Problem._fields if name != "options" and name not in NUMBERS)
+TENSORS = tuple(name for name in Problem._fields if name not in ("options", "score_tensors", *NUMBERS))
+_COUNT = len(TENSORS)
 # The fields of Problem and Append that back ends may take to be contiguous.
 _CONTIGUOUS = frozenset((
     "mask_intervals", "mask_bits", "q_lengths", "kv_lengths", "kv_starts", "q_offsets", "cu_seqlens_q", "cu_seqlens_k",
     "block_table", "descale_q", "descale_k", "descale_v", "starts",
 ))  # fmt: skip
+
+
+def score_names(count: int) -> tuple[str, ...]:
+    """Of the score's tensors, wherever each tensor needs one."""
+    return tuple([f"score_{index}" for index in range(count)])
 
 
 def as_promised(names: Sequence[str], values: Sequence[Any]) -> list[Any]:
@@ -183,18 +210,33 @@ class Result(NamedTuple):
     lse: Tensor | None
     # Contiguous (batch, heads, Sq, 2) in the LSE's dtype, for a back end that needs more than the rounded LSE to
     # rebuild the probabilities: a row's maximum and the log of its sum, kept apart, in that back end's own units.
+    # Under `return_max` it is given, and the first is each row's largest visible score, or -inf.
     stats: Tensor | None = None
     rng: tuple[Tensor, ...] = ()  # the generator state of a borrowed kernel's dropout
 
 
 class Gradients(NamedTuple):
-    """Each has the shape and dtype of its input. `bias` and `sinks` are None where that input is absent or frozen."""
+    """Each has the shape and dtype of its input. Those after `v` are None where that is absent or frozen."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     bias: Tensor | None = None
     sinks: Tensor | None = None
+    score: tuple[Tensor | None, ...] = ()  # one for each of the score's tensors
+
+    @staticmethod
+    def names(count: int) -> tuple[str, ...]:
+        """Of `flat`, for a score with so many tensors."""
+        return *Gradients._fields[:-1], *score_names(count)
+
+    @staticmethod
+    def of(named: dict[str, Any], count: int) -> "Gradients":
+        q, k, v, bias, sinks, *score = (named.get(name) for name in Gradients.names(count))
+        return Gradients(q, k, v, bias, sinks, tuple(score))  # type: ignore[arg-type]
+
+    def flat(self) -> tuple[Tensor | None, ...]:
+        return self[:5] + self.score
 
 
 class Append(NamedTuple):

@@ -20,6 +20,9 @@ CACHES = frozenset({"block_table", "fp8", "descale_q", "descale_k", "descale_v"}
 # A later feature does not join this set. Each back end names it once it has it.
 FIRST_RELEASE = PLAIN | LENGTHS | PACKED | MASKS | SCORES | DROPOUT | CACHES | {"deterministic"}
 TREES = frozenset({"tree_mask", "tree_causal"})
+SCORE_FUNCTIONS = frozenset({"score", "score_tensors"})
+INDICES = frozenset({"indices", "index_block"})
+EVERY_FEATURE = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}  # for `math` and `blockwise` alone
 
 
 _NONES = (None,) * len(Problem._fields)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._contextlib import context_decorator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,6 +24,8 @@ DisableAutocast = torch._C._DisableAutocast
 sdpa = torch._C._nn.scaled_dot_product_attention  # whatever has been assigned to its public name
 # Runs a function, or each step of a generator, in a new context manager, as `@torch.no_grad()` does.
 decorate: Any = context_decorator
+leaves = _pytree.tree_leaves
+map_tensors: Any = functools.partial(_pytree.tree_map_only, Tensor)
 scoped_library = torch.library._scoped_library
 cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -87,17 +90,60 @@ def _autocast_dtypes() -> tuple[torch.dtype | None, ...]:
     )
 
 
-def allowing_transforms() -> Any:
-    """For an operator's implementation. If a dispatch mode has called it, the dispatcher skips torch.func's keys."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
+@contextlib.contextmanager
+def allowing_transforms() -> Iterator[None]:
+    """For a back end that uses torch.func on tensors of its own.
+
+    If a dispatch mode has called its operator, the dispatcher skips torch.func's keys. And torch.func refuses to run
+    among hooks for saved tensors, such as those of `save_on_cpu`.
+    """
+    excluded, autograd = torch._C._dispatch_tls_local_exclude_set(), torch._C._autograd
     for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchGradWrapper", "FuncTorchDynamicLayerBackMode"):
         excluded = excluded.remove(getattr(torch.DispatchKey, name))
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    with contextlib.ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+            yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operations on plain tensors from every mode, tracer and transform, and from autocast."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        DisableAutocast(),
+    ):
+        yield
+
+
+class dispatching_to(_python_dispatch.TorchDispatchMode):  # noqa: N801  (as PyTorch names its context managers)
+    """Gives a function each ATen operator, with its arguments, to run."""
+
+    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """Its `apply`, without the Python around it, which serves torch.func and `setup_context`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the writes to its memory."""
+    return tensor._version
 
 
 def has_dual_level() -> bool:

@@ -1,9 +1,10 @@
-"""Checks lengths, offsets, pages and slots, where reading them makes nobody wait or the user has asked for it."""
+"""Checks lengths, offsets, pages, slots and indices, where reading them makes nobody wait or the user asks for it."""
 
 import os
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from undivided.core import aliased_keys, overlap, pages
@@ -29,6 +30,7 @@ def has_values(problem: Problem) -> bool:
         is problem.kv_lengths
         is problem.kv_starts
         is problem.q_offsets
+        is problem.indices
         is None
     )
 
@@ -54,6 +56,8 @@ def attention(problem: Problem, appended: int = 0) -> None:
         _bounded("k", problem.kv_lengths.tolist(), problem.max_seqlen_k)
         _pages(table, problem.k, *pages.reach(problem))
         aliased_keys.check(problem, appended)
+    if problem.indices is not None:
+        _distinct_entries(problem, problem.indices, room)
 
 
 def append(job: Append) -> None:
@@ -81,6 +85,22 @@ def cache_lengths(lengths: Tensor, capacity: int, new: int) -> None:
             raise ValueError(
                 f"cache_lengths[{index}] must leave room for {new} new tokens in a capacity of {capacity}, got {length}"
             )
+
+
+def _distinct_entries(problem: Problem, indices: Tensor, room: list[int]) -> None:
+    """Padding rows and empty entries may repeat."""
+    lengths = indices.new_tensor(room, dtype=torch.int64) if problem.kv_lengths is None else problem.kv_lengths
+    row = torch.arange(problem.q.shape[1], device=indices.device)
+    if problem.cu_seqlens_q is None:
+        keys = lengths[:, None] * (1 if problem.q_lengths is None else row < problem.q_lengths[:, None])
+    else:
+        keys = F.pad(lengths, (0, 1))[torch.searchsorted(problem.cu_seqlens_q[1:].long(), row, right=True)]
+    ordered, blocks = indices.sort().values, (keys.long() - 1) // problem.options.index_block + 1
+    entries = ordered[..., 1:]
+    repeats = (entries == ordered[..., :-1]) & (entries >= 0) & (entries < blocks[..., None, None])
+    if repeats.any():
+        *where, _ = at = repeats.nonzero()[0].tolist()
+        raise ValueError(f"the entries of indices{where} must be distinct, got {entries[tuple(at)]} more than once")
 
 
 def _separate(k_cache: Tensor, v_cache: Tensor) -> None:

@@ -12,7 +12,7 @@ from undivided.distributed import _chunks
 from undivided.distributed._blocks import ALL_PAIRS, Block, Geometry, Pairs, Plan, as_slice
 from undivided.masks import forms, words
 from undivided.masks.forms import Forms
-from undivided.masks.mask import _MOST_KEPT, Mask, Site, _key
+from undivided.masks.mask import _MOST_KEPT, Mask, Site, cache_key
 
 _T = TypeVar("_T")
 
@@ -32,7 +32,7 @@ class WholeMask:
             mask._extent.check_call((batch, heads), site.seq_q, site.seq_k, site.device)
         except ValueError as error:
             raise ValueError(f"{error}; it describes the whole sequence, not a shard") from None
-        self._mask, self._key = mask, None if mask._changing() else _key(site, None)
+        self._mask, self._key = mask, None if mask._changing() else cache_key(site, None)
         self.forms = mask._forms(site)
 
     def for_heads(self, heads: range) -> Forms:

@@ -110,7 +110,7 @@ class Mask:
         """Flattens `batch`, if given. Back ends know their plans by the identity of these tensors, so they are kept."""
         site = site if self._positional else Site(site.seq_q, site.seq_k, 0, site.device)
         changing = self._changing()
-        key = None if changing else _key(site, batch)
+        key = None if changing else cache_key(site, batch)
         if key is not None and (kept := self._kept.get(key)) is not None:
             return kept
         built = self._build(site)
@@ -273,7 +273,7 @@ def _recording(device: torch.device | None) -> bool:
     return torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-def _key(site: Site, batch: tuple[int, ...] | None) -> Hashable:
+def cache_key(site: Site, batch: tuple[int, ...] | None) -> Hashable:
     """None where tensors made now must not serve a later call, nor those of an earlier call this one."""
     if torch_internals.is_tracing() or isinstance(site.offset, Tensor) or torch_internals.are_transforms_active():
         return None

@@ -17,30 +17,34 @@ with torch.inference_mode(False):
     _TAGS = {name: torch.empty((0, index), dtype=torch.uint8, device="cpu") for index, name in enumerate(("", *NAMES))}
 
 
-def attention(choice: Choice, problem: Problem) -> tuple[Tensor, Tensor | None]:
+def attention(choice: Choice, problem: Problem) -> passes.Results:
+    options, of_score = problem.options, problem.score_tensors or ()
     apply = _bare_apply if choice.is_planned else _Attention.apply
-    results = apply(choice, problem, problem.q, problem.k, problem.v, problem.bias, problem.sinks)
-    return results if problem.options.return_lse else (results, None)
+    results = apply(choice, problem, problem.q, problem.k, problem.v, problem.bias, problem.sinks, *of_score)
+    return results if options.return_lse or options.return_max else (results, None, None)
 
 
 class _Attention(torch.autograd.Function):
     """Without `setup_context`, with which every `apply` would inspect the signature of `forward`."""
 
     @staticmethod
-    def forward(ctx: Any, choice: Choice, problem: Problem, *_: Tensor | None) -> Tensor | tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, choice: Choice, problem: Problem, *_: Tensor | None) -> Tensor | passes.Results:
         """The remaining arguments show autograd the tensors that have `Gradients`."""
         out, lse, stats, rng = passes.forward(choice, problem)
         ctx.kept = choice, problem.options, problem.numbers(), rng
         ctx.save_for_backward(*problem.tensors(), out, lse, stats, _TAGS[choice.name])
-        return (out, lse) if problem.options.return_lse else out
+        if not problem.options.return_max:
+            return (out, lse, None) if problem.options.return_lse else out
+        ctx.mark_non_differentiable(largest := passes.largest(stats))
+        return out, lse if problem.options.return_lse else None, largest
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None, _: object = None) -> tuple[Tensor | None, ...]:
         *tensors, out, lse, stats, _ = ctx.saved_tensors
         choice, options, numbers, rng = ctx.kept
         problem, result = Problem.of(options, tensors, numbers), Result(out, lse, stats, rng)
         if torch_internals.is_plain_backward(d_out):
-            return None, None, *passes.backward(choice, problem, result, d_out, d_lse)
+            return None, None, *passes.backward(choice, problem, result, d_out, d_lse).flat()
         again = torch.is_grad_enabled() or derivatives.in_forward_mode((d_out, d_lse))
         if again and rng:
             raise NotImplementedError(
@@ -48,8 +52,8 @@ class _Attention(torch.autograd.Function):
                 'pass backend="blockwise"'
             )
         if rng:
-            return None, None, *passes.backward(choice, problem, result, d_out, d_lse)
-        return None, None, *_through_operator(choice.name, problem, result, d_out, d_lse)
+            return None, None, *passes.backward(choice, problem, result, d_out, d_lse).flat()
+        return None, None, *_through_operator(choice.name, problem, result, d_out, d_lse).flat()
 
 
 _bare_apply = torch_internals.bare_apply(_Attention)

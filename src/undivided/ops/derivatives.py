@@ -1,6 +1,5 @@
 """Derivatives of the operators. First ones come from the back end; second and forward-mode ones from `blockwise`."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from torch.autograd import forward_ad
 
 from undivided.backends import empty
 from undivided.core import checks, torch_internals
-from undivided.core.problem import TENSORS, Gradients, Problem
+from undivided.core.problem import Gradients, Problem
 from undivided.ops import operators, schema
 from undivided.ops.schema import Settings
 
@@ -27,14 +26,14 @@ def in_forward_mode(values: Sequence[Any]) -> bool:
     )
 
 
-def plain(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output and LSE from operations that PyTorch can differentiate in any way and any number of times."""
+def plain(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, LSE and largest scores, from operations that PyTorch differentiates in any way and to any order."""
     from undivided.backends import blockwise
 
     checks.differentiable(problem)
     if empty.applies(problem):
         return empty.differentiable(problem)
-    scores = problem.q.shape[:3].numel() * problem.k.shape[1]
+    scores = problem.q.shape[:3].numel() * problem.most_keys()
     if problem.options.needs_grad and scores > _QUIET_SCORES:
         warnings.warn(
             f"Second derivatives of attention, and forward-mode ones of inputs that require gradients, keep every "
@@ -52,9 +51,10 @@ def gradients(
     d_lse = d_lse if settings.options.return_lse else None
     if in_forward_mode((d_out, d_lse)):
         function, inputs = _plain_gradients(settings, tensors, d_out, d_lse)
-        return Gradients(**function(inputs))
-    q, k, v, bias, sinks = _Gradients.apply(settings, *tensors, *(t.detach() for t in results), d_out, d_lse)
-    return Gradients(q, k, v, bias if settings.bias_grad else None, sinks if settings.sinks_grad else None)
+        return Gradients.of(function(inputs), len(settings.score_grads))
+    flat = _Gradients.apply(settings, *tensors, *(t.detach() for t in results), d_out, d_lse)
+    named = {name: x for (name, wanted), x in zip(settings.wanted().items(), flat, strict=True) if wanted}
+    return Gradients.of(named, len(settings.score_grads))
 
 
 class Attention(torch.autograd.Function):
@@ -83,18 +83,19 @@ def _save(ctx: Any, settings: Settings, tensors: Sequence[Tensor | None], output
 
 def _backward(ctx: Any, wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor) -> list[Tensor | None]:
     saved, settings = ctx.saved_tensors, ctx.settings
-    tensors, results = saved[: len(TENSORS)], saved[len(TENSORS) :]
+    *tensors, out, lse, stats = saved
+    results, wants = (out, lse, stats), dict(zip(settings.names(), wanted, strict=False))
     checks.differentiable(settings.problem(tensors))
-    bias_grad, sinks_grad = wanted[TENSORS.index("bias")], wanted[TENSORS.index("sinks")]
-    if not settings.options.needs_grad or bias_grad > settings.bias_grad or sinks_grad > settings.sinks_grad:
+    known = settings.wanted()
+    if not settings.options.needs_grad or any(wants[name] > was_wanted for name, was_wanted in known.items()):
         # The forward did not know of these gradients (it was exported without them, or vmap hid them), so it may have
         # taken a back end that cannot give them.
-        options = settings.options._replace(needs_grad=True)
-        settings = dataclasses.replace(settings, options=options, bias_grad=bias_grad, sinks_grad=sinks_grad)
+        options, (bias, sinks, *score) = settings.options._replace(needs_grad=True), [wants[x] for x in known][3:]
+        settings = Settings(options, settings.numbers, settings.candidates, bias, sinks, tuple(score))
         with torch.no_grad():
             results = operators.forward(settings, tensors)
-    grads = gradients(settings, tensors, results, d_out, d_lse)
-    return [getattr(grads, name) if want else None for name, want in zip(TENSORS, wanted, strict=False)]
+    grads = dict(zip(known, gradients(settings, tensors, results, d_out, d_lse).flat(), strict=True))
+    return [grads.get(name) if want else None for name, want in wants.items()]
 
 
 def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -131,8 +132,9 @@ class _Gradients(torch.autograd.Function):
         *tensors, d_out, d_lse = ctx.saved_tensors
         function, inputs = _plain_gradients(ctx.settings, tensors, d_out, d_lse)
         first, pull_back = torch.func.vjp(function, inputs)[:2]
-        (second,) = pull_back({name: upstream[Gradients._fields.index(name)] for name in first})
-        return None, *(second.get(name) for name in (*TENSORS, "out", "lse", "stats", "d_out", "d_lse"))
+        named = dict(zip(ctx.settings.wanted(), upstream, strict=True))
+        (second,) = pull_back({name: named[name] for name in first})
+        return None, *(second.get(name) for name in (*ctx.settings.names(), "out", "lse", "stats", "d_out", "d_lse"))
 
 
 def _plain_gradients(
@@ -140,14 +142,14 @@ def _plain_gradients(
 ) -> tuple[Callable[[dict[str, Tensor]], dict[str, Tensor]], dict[str, Tensor]]:
     """The backward pass as a differentiable function from named tensors to named gradients, and its argument."""
     problem = settings.problem(tensors)
-    names = ["q", "k", "v"] + ["bias"] * settings.bias_grad + ["sinks"] * settings.sinks_grad
+    names = [name for name, wanted in settings.wanted().items() if wanted]
 
     def outputs(inputs: dict[str, Any]) -> tuple[Tensor, ...]:
-        return plain(problem._replace(**inputs))[: 1 if d_lse is None else 2]
+        return plain(problem.with_tensors(inputs))[: 1 if d_lse is None else 2]
 
     def function(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         pull_back = torch.func.vjp(outputs, {name: inputs[name] for name in names})[1]
         return pull_back(tuple(inputs[name] for name in upstream))[0]
 
     upstream = {"d_out": d_out} if d_lse is None else {"d_out": d_out, "d_lse": d_lse}
-    return function, {name: getattr(problem, name) for name in names} | upstream
+    return function, {name: problem.named_tensors()[name] for name in names} | upstream

@@ -1,6 +1,7 @@
 """What the operators count in `FlopCounterMode`, by PyTorch's rule for its own attention.
 
-That counts the products over every pair of a query and a key in a sequence, whatever is masked.
+That counts the products over every pair of a query and a key in a sequence, whatever is masked. Under
+`indices`, a query has at most the keys that its list has room for.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from undivided.core import torch_internals
-from undivided.core.problem import TENSORS, Problem
+from undivided.core.problem import Problem
 from undivided.ops import operators, schema  # noqa: F401  (the operators must exist)
 
 
@@ -34,7 +35,7 @@ def _backward(*args: Any, **_: Any) -> int:
 def _flops(args: tuple[Any, ...], of_dim: int, of_dim_v: int) -> int:
     """For so many products over each of the two head sizes."""
     tensors, settings = schema.parse(args)
-    problem = settings.problem(tensors[: len(TENSORS)])
+    problem = settings.problem(tensors)
     _, _, heads, dim = problem.q.shape
     pairs = _pairs(problem) if torch_internals.has_values(problem.q) else _most_pairs(problem)
     return 2 * heads * pairs * (of_dim * dim + of_dim_v * problem.v.shape[3])
@@ -45,7 +46,8 @@ def _pairs(problem: Problem) -> int:
     queries = _lengths(sizes.sequences, sizes.seq_q, problem.cu_seqlens_q, problem.q_lengths)
     keys = _lengths(sizes.sequences, sizes.seq_k, problem.cu_seqlens_k, problem.kv_lengths)
     starts = [0] * sizes.sequences if problem.kv_starts is None else problem.kv_starts.tolist()
-    return sum(rows * max(stop - start, 0) for rows, start, stop in zip(queries, starts, keys, strict=True))
+    seen = (min(max(stop - start, 0), problem.most_keys()) for start, stop in zip(starts, keys, strict=True))
+    return sum(rows * columns for rows, columns in zip(queries, seen, strict=True))
 
 
 def _lengths(sequences: int, room: int, offsets: Tensor | None, given: Tensor | None) -> list[int]:
@@ -58,4 +60,6 @@ def _most_pairs(problem: Problem) -> int:
     """Every sequence is taken to be as long as it may be."""
     sizes = problem.sizes()
     queries = sizes.batch * sizes.seq_q if problem.max_seqlen_q is None else sizes.sequences * problem.max_seqlen_q
-    return queries * (sizes.seq_k if problem.max_seqlen_k is None else problem.max_seqlen_k)
+    return queries * (
+        problem.most_keys() if problem.max_seqlen_k is None else min(problem.max_seqlen_k, problem.most_keys())
+    )

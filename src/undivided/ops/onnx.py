@@ -90,6 +90,9 @@ def _refuse(problem: Problem) -> None:
         "block_table": problem.block_table is not None,
         "cu_seqlens_q": problem.packed,
         "tree_mask": problem.tree_mask is not None,
+        "score": problem.options.score is not None,
+        "return_max": problem.options.return_max,
+        "indices": problem.indices is not None,
     }
     if names := [name for name, used in lacking.items() if used]:
         raise NotImplementedError(f"ONNX's Attention operator has no {' and no '.join(names)}; export a call without")

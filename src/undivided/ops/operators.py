@@ -8,7 +8,7 @@ from torch import Tensor
 
 from undivided.backends import dispatch
 from undivided.core import checks
-from undivided.core.problem import TENSORS, Gradients, Problem, Result, as_promised
+from undivided.core.problem import Problem, Result, as_promised
 from undivided.ops import passes, schema
 from undivided.ops.schema import Settings
 
@@ -24,13 +24,17 @@ def forward(settings: Settings, tensors: Sequence[Tensor | None]) -> tuple[Tenso
 
 
 def backward(settings: Settings, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """Takes those, the three results, d_out and d_lse. Returns five gradients; unwanted ones are empty."""
+    """Takes those, the three results, d_out and d_lse. Returns `Gradients.flat`; unwanted ones are empty."""
     args, ours = settings.arguments(tensors), torch.ops.undivided
-    return (ours.attention_backward_extended if schema.is_extended(args) else ours.attention_backward).default(*args)
+    operator = ours.attention_backward_extended if schema.is_extended(args) else ours.attention_backward
+    return tuple(operator.default(*args))
 
 
-def wanting(problem: Problem, bias_grad: bool, sinks_grad: bool) -> Problem:
+def wanting(problem: Problem, bias_grad: bool, sinks_grad: bool, score_grads: Sequence[bool] = ()) -> Problem:
     """Tell the back ends which of the optional gradients are wanted."""
+    if score_grads:
+        pairs = zip(problem.score_tensors or (), score_grads, strict=True)
+        problem = problem._replace(score_tensors=tuple(x.detach().requires_grad_(wanted) for x, wanted in pairs))
     return problem._replace(
         bias=None if problem.bias is None else problem.bias.detach().requires_grad_(bias_grad),
         sinks=None if problem.sinks is None else problem.sinks.detach().requires_grad_(sinks_grad),
@@ -42,9 +46,10 @@ def no_stats(lse: Tensor) -> Tensor:
 
 
 def _real_problem(settings: Settings, tensors: Sequence[Tensor | None]) -> Problem:
-    problem = settings.problem(as_promised(TENSORS, tensors))
-    has_optional_gradients = problem.bias is not None or problem.sinks is not None
-    return wanting(problem, settings.bias_grad, settings.sinks_grad) if has_optional_gradients else problem
+    problem = settings.problem(as_promised(settings.names(), tensors))
+    if problem.bias is problem.sinks is None and problem.score_tensors is None:
+        return problem
+    return wanting(problem, settings.bias_grad, settings.sinks_grad, settings.score_grads)
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,27 +70,33 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return problem.new_out(), lse, no_stats(lse)
 
 
-def _backward(*args: Any) -> tuple[Tensor, ...]:
+def _backward(*args: Any) -> Sequence[Tensor]:
     (*tensors, out, lse, stats, d_out, d_lse), settings = schema.parse(args)
     problem, result = _real_problem(settings, tensors), Result(out, lse.contiguous(), stats.contiguous())
     with torch.no_grad():
         grads = passes.backward(dispatch.choose(problem, settings.candidates), problem, result, d_out, d_lse)
-    return (
+    optional = list(zip(grads.flat(), settings.wanted().values(), strict=True))[3:]
+    return _as_returned(
+        args,
         *(_dense(grad, settings.options.heads_first) for grad in (grads.q, grads.k, grads.v)),
-        _dense(cast(Tensor, grads.bias)) if settings.bias_grad else out.new_empty(0),
-        _dense(cast(Tensor, grads.sinks)) if settings.sinks_grad else out.new_empty(0),
+        *(_dense(cast(Tensor, grad)) if wanted else out.new_empty(0) for grad, wanted in optional),
     )
 
 
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+def _fake_backward(*args: Any) -> Sequence[Tensor]:
     tensors, settings = schema.parse(args)
-    q, k, v, bias, sinks = (tensors[TENSORS.index(name)] for name in Gradients._fields)
+    named, optional = settings.problem(tensors).named_tensors(), list(settings.wanted().items())[3:]
     order = (0, 2, 1, 3) if settings.options.heads_first else (0, 1, 2, 3)
-    return (
-        *(torch.empty_permuted(t.shape, order, dtype=t.dtype, device=t.device) for t in (q, k, v)),
-        bias.new_empty(bias.shape) if settings.bias_grad else q.new_empty(0),
-        sinks.new_empty(sinks.shape) if settings.sinks_grad else q.new_empty(0),
+    return _as_returned(
+        args,
+        *(torch.empty_permuted(t.shape, order, dtype=t.dtype, device=t.device) for t in tensors[:3]),
+        *(named[name].new_empty(named[name].shape) if wanted else tensors[0].new_empty(0) for name, wanted in optional),
     )
+
+
+def _as_returned(args: Sequence[Any], *gradients: Tensor) -> Sequence[Tensor]:
+    """The extended operator returns a list, since a score function has any number of tensors."""
+    return list(gradients) if schema.is_extended(args) else gradients
 
 
 def _dense(tensor: Tensor, heads_first: bool = False) -> Tensor:
@@ -104,7 +115,8 @@ def _mapped(run: Callable[..., Any], size: int, in_dims: Sequence[Any], args: Se
         None if t is None else t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
         for t, dim in zip(tensors, schema.of_tensors(in_dims, args), strict=True)
     ]
-    if any(t is not None and name not in _FOLDABLE for name, t in zip(TENSORS, stacked, strict=False)):
+    others = (t for name, t in zip(settings.names(), stacked, strict=False) if name not in _FOLDABLE)
+    if settings.options.score is not None or any(t is not None for t in others):  # a score function reads b
         results = [run(settings, [None if t is None else t[i] for t in stacked]) for i in range(size)]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
     batch = cast(Tensor, stacked[0]).shape[1]
@@ -114,11 +126,16 @@ def _mapped(run: Callable[..., Any], size: int, in_dims: Sequence[Any], args: Se
 
 def _define(name: str, is_backward: bool, extended: bool) -> Any:
     run, real, fake = (backward, _backward, _fake_backward) if is_backward else (forward, _forward, _fake_forward)
-    results, returns = (_RESULTS, len(Gradients._fields)) if is_backward else ((), 3)
-    text = schema.text(results, returns, extended=extended)
+    returns = "Tensor[]" if is_backward and extended else f"({', '.join(['Tensor'] * (5 if is_backward else 3))})"
+    text = schema.text(_RESULTS if is_backward else (), returns, extended=extended)
+
+    def mapped(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Sequence[Tensor], Sequence[int]]:
+        results = _mapped(run, info.batch_size, dims, args)
+        return (list(results), [0] * len(results)) if returns == "Tensor[]" else (results, (0,) * len(results))
+
     operator = torch.library.custom_op(f"undivided::{name}", real, mutates_args=(), schema=text)
     operator.register_fake(fake)
-    operator.register_vmap(lambda info, dims, *args: (_mapped(run, info.batch_size, dims, args), (0,) * returns))
+    operator.register_vmap(mapped)
     return operator
 
 

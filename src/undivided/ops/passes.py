@@ -1,11 +1,21 @@
 """Runs a chosen back end on real tensors. Every route ends here."""
 
+import torch
 from torch import Tensor
 
 from undivided.backends import dispatch
 from undivided.backends.dispatch import Choice
 from undivided.core import torch_internals, value_checks
 from undivided.core.problem import Gradients, Problem, Result
+
+# The output, and where they were asked for, the LSE and each query's largest score.
+Results = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def largest(stats: Tensor | None) -> Tensor:
+    """From the stats of a call under `return_max`."""
+    assert stats is not None
+    return stats.detach()[..., 0].clone(memory_format=torch.contiguous_format)
 
 
 def choose(problem: Problem, candidates: str) -> Choice:

@@ -15,18 +15,19 @@ from undivided.backends import dispatch
 from undivided.core import axes, torch_internals, value_checks
 from undivided.core.problem import Append, Options, Problem
 from undivided.ops import appends, autograd, derivatives, operators, passes
+from undivided.ops.passes import Results
 from undivided.ops.schema import Settings
 
 
-def run(problem: Problem, candidates: str, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """Returns the output as the problem's axes and `heads_first` ask, and under `return_lse` a contiguous LSE.
+def run(problem: Problem, candidates: str, out: Tensor | None = None) -> Results:
+    """Returns the output as the problem's axes and `heads_first` ask. The other results are contiguous.
 
     The output is `out` only if a kernel could write there. `deliver` does the rest.
     """
     options = problem.options
     if options.dropout and problem.seed is None:
         problem = with_seed(problem)
-    if derivatives.in_forward_mode(problem):
+    if derivatives.in_forward_mode(problem.tensors()):
         return _laid_out(options, *derivatives.plain(problem.canonical()))
     if torch_internals.are_transforms_active():
         return _laid_out(options, *_transformed(problem.canonical(), candidates))
@@ -40,7 +41,7 @@ def run(problem: Problem, candidates: str, out: Tensor | None = None) -> tuple[T
     return _laid_out(options, *_eager(choice, problem.canonical()))
 
 
-def run_planned(choice: dispatch.Choice, problem: Problem, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def run_planned(choice: dispatch.Choice, problem: Problem, out: Tensor | None) -> Results:
     """As `run`, for a plain eager call whose choice is known and has a plan."""
     options = problem.options
     if value_checks.has_values(problem):
@@ -52,7 +53,7 @@ def run_planned(choice: dispatch.Choice, problem: Problem, out: Tensor | None) -
     if out is not None:
         return _into(choice, problem, out)
     result, lse, _, _ = choice.plan.forward(problem)
-    return result, lse
+    return result, lse, None
 
 
 def deliver(result: Tensor, out: Tensor) -> Tensor:
@@ -70,9 +71,7 @@ def with_seed(problem: Problem) -> Problem:
     return problem._replace(seed=torch.randint(2**62, (), device=problem.q.device))
 
 
-def run_cached(
-    problem: Problem, job: Append | None, candidates: str, out: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
+def run_cached(problem: Problem, job: Append | None, candidates: str, out: Tensor | None = None) -> Results:
     """As `run`, after the append. The problem has the lengths before it."""
     lengths = problem.kv_lengths
     assert lengths is not None
@@ -100,44 +99,51 @@ def append(job: Append) -> Tensor:
     return appends.run(job)
 
 
-def _eager(choice: dispatch.Choice, problem: Problem) -> tuple[Tensor, Tensor | None]:
+def _eager(choice: dispatch.Choice, problem: Problem) -> Results:
     if problem.options.needs_grad:
         return autograd.attention(choice, problem)
     result = passes.forward(choice, problem)
-    return result.out, result.lse if problem.options.return_lse else None
+    largest = passes.largest(result.stats) if problem.options.return_max else None
+    return result.out, result.lse if problem.options.return_lse else None, largest
 
 
-def _into(choice: dispatch.Choice, problem: Problem, out: Tensor) -> tuple[Tensor, Tensor | None]:
+def _into(choice: dispatch.Choice, problem: Problem, out: Tensor) -> Results:
     result, lse, _, _ = choice.plan.forward(problem, out)  # type: ignore[call-arg]
     if result is out:
         torch.autograd.graph.increment_version(out)  # as any of PyTorch's writes would
-    return result, lse
+    return result, lse, None
 
 
-def _transformed(problem: Problem, candidates: str) -> tuple[Tensor, Tensor]:
+def _transformed(problem: Problem, candidates: str) -> Results:
     # Under vmap, a tensor hides whether it requires a gradient.
     settings = Settings.of(problem, candidates, needs_grad=torch.is_grad_enabled() and problem.differentiable())
     if torch.compiler.is_dynamo_compiling():
         from undivided.ops.allow_in_graph import attention
 
-        return attention(*settings.arguments(problem.tensors()))[:2]
-    return derivatives.Attention.apply(settings, *problem.tensors())[:2]
+        return _of_operator(problem, *attention(*settings.arguments(problem.tensors())))
+    return _of_operator(problem, *derivatives.Attention.apply(settings, *problem.tensors()))
 
 
-def _traced(problem: Problem, candidates: str) -> tuple[Tensor, Tensor | None]:
+def _traced(problem: Problem, candidates: str) -> Results:
     if _exporting_to_onnx():
         from undivided.ops import onnx  # only now, as it loads SymPy
 
-        return onnx.attention(problem), None
-    return operators.forward(Settings.of(problem, candidates, problem.options.needs_grad), problem.tensors())[:2]
+        return onnx.attention(problem), None, None
+    settings = Settings.of(problem, candidates, problem.options.needs_grad)
+    return _of_operator(problem, *operators.forward(settings, problem.tensors()))
 
 
-def _laid_out(options: Options, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _of_operator(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> Results:
+    return out, lse, passes.largest(stats) if problem.options.return_max else None
+
+
+def _laid_out(options: Options, out: Tensor, lse: Tensor | None, largest: Tensor | None) -> Results:
     """From the results of the canonical problem."""
     lse = lse.contiguous() if lse is not None and options.return_lse else None
+    largest = largest.contiguous() if largest is not None and options.return_max else None
     if options.heads_first:
-        return out.transpose(1, 2).contiguous(), lse
-    return axes.restored(out.contiguous(), options.axes.out), lse
+        return out.transpose(1, 2).contiguous(), lse, largest
+    return axes.restored(out.contiguous(), options.axes.out), lse, largest
 
 
 def _tracing(tensor: Tensor) -> bool:

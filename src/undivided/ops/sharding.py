@@ -15,6 +15,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 
 from undivided.core.problem import TENSORS, Append, Problem, as_promised
 from undivided.ops import route
+from undivided.ops.passes import Results
 
 
 class Split(NamedTuple):
@@ -42,7 +43,9 @@ _SIDE_AXES = {
     **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offsets", "block_table", "starts"), _Axes(0, None)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), _Axes(None, None)),
     "sinks": _Axes(None, 0),
-    "tree_mask": _Axes(0, None),  # packed sequences are never split by the batch
+    # Packed sequences are never split by the batch.
+    "tree_mask": _Axes(0, None),
+    "indices": _Axes(0, -2, are_kv_heads=True),
 }
 
 
@@ -51,6 +54,10 @@ def split_of(problem: Problem, pinned: bool) -> Split:
 
     A cache that is written to is `pinned`: attention must read the very memory of the write, so q follows it.
     """
+    if problem.options.score is not None:
+        raise NotImplementedError(
+            "score does not work with DTensors, since b and h would count within each rank; pass local tensors"
+        )
     mesh = _mesh({"q": problem.q, "k": problem.k, "v": problem.v})
     axes, sizes = problem.options.axes, problem.sizes()
     q, k = _axes_of(problem, "q"), _axes_of(problem, "k")
@@ -227,13 +234,16 @@ def _seed(local: Problem, split: Split) -> Tensor:
     return seed + _index(mesh, dividing)
 
 
-def results(problem: Problem, split: Split, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def results(problem: Problem, split: Split, out: Tensor, lse: Tensor | None, largest: Tensor | None) -> Results:
     sizes, options = problem.sizes(), problem.options
     order = "bhsd" if options.heads_first else options.axes.out
     # The axes of the output from the outermost in memory, which are "bshd" unless `heads_first`.
     in_memory = [0, 2, 1, 3] if order == "bhsd" and not options.heads_first else list(range(out.ndim))
     out = _whole(out, split, order.index("h"), sizes.batch, sizes.heads, in_memory)
-    return out, None if lse is None else _whole(lse, split, 1, sizes.batch, sizes.heads, [0, 1, 2])
+    lse, largest = [
+        None if x is None else _whole(x, split, 1, sizes.batch, sizes.heads, [0, 1, 2]) for x in (lse, largest)
+    ]
+    return out, lse, largest
 
 
 def _whole(x: Tensor, split: Split, head_axis: int, batch: int, heads: int, in_memory: list[int]) -> Tensor:

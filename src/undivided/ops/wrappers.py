@@ -11,31 +11,30 @@ import torch
 from torch import Tensor
 
 from undivided.core import torch_internals
-from undivided.core.problem import Append, Options, Problem
+from undivided.core.problem import Append, Problem
 from undivided.ops import route
+from undivided.ops.passes import Results
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, Options, type(None), bool, int, tuple})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool})
 
 
-def run(problem: Problem, candidates: str, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def run(problem: Problem, candidates: str, out: Tensor | None = None) -> Results:
     """`out` never comes with DTensors."""
-    out = _if_writable(out)
-    if _are_plain(problem):
+    values, out = problem.tensors(), _if_writable(out)
+    if _are_plain(values):
         return route.run(problem, candidates, out)
-    if has_dtensor(problem):
+    if has_dtensor(values):
         from undivided.ops import sharding
 
         split = sharding.split_of(problem, pinned=False)
         return sharding.results(problem, split, *run(sharding.local_problem(problem, split), candidates))
-    if has_wrapper(problem):
+    if has_wrapper(values):
         problem = problem._replace(options=problem.options._replace(traced=True))
     return route.run(problem, candidates, out)
 
 
-def run_cached(
-    problem: Problem, job: Append | None, candidates: str, out: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    values, out = (*problem, *(() if job is None else job)), _if_writable(out)
+def run_cached(problem: Problem, job: Append | None, candidates: str, out: Tensor | None = None) -> Results:
+    values, out = (*problem.tensors(), *(() if job is None else job)), _if_writable(out)
     if _are_plain(values):
         return route.run_cached(problem, job, candidates, out)
     if has_dtensor(values):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from undivided.api.arguments import problems
 from undivided.api.arguments.shared import Shared, factors, with_options
-from undivided.api.arguments.tensors import per_score, per_sequence, table, tree
+from undivided.api.arguments.tensors import own_mask, per_score, per_sequence, table, tree
 from undivided.core import checks
 from undivided.core.axes import CANONICAL
 from undivided.core.checks import FLOATS, INPUTS, INTEGERS
@@ -51,6 +51,7 @@ def cached(
     if tree_mask is not None:
         tensors["tree_mask"] = tree(tree_mask, q)
     if mask is not None or bias is not None:
+        mask = None if mask is None else own_mask(mask, batch, q.shape[2])
         tensors |= per_score(mask, bias, (*batch, q.shape[2], q.shape[1], seq_k), device)
     problem = with_options(shared, q, k_cache, v_cache, CANONICAL, False, batch, tensors)
 
@@ -99,7 +100,7 @@ def check_rotation(rotation: Rotation, q: Tensor) -> None:
 def _check_savable(problem: Problem) -> None:
     """Autograd would refuse these too, but only after the append. That replaces the lengths."""
     names = {"k": "k_cache", "v": "v_cache", "q_offsets": "q_offset"}
-    for field, x in problem._replace(kv_lengths=None)._asdict().items():
+    for field, x in problem._replace(kv_lengths=None).named_tensors().items():
         if isinstance(x, Tensor) and x.is_inference():
             raise ValueError(
                 f"{names.get(field, field)} was made in inference mode, so it cannot be kept for the gradient that an "

@@ -14,7 +14,7 @@ def check(out: Tensor, problem: Problem, q: Tensor, new: Sequence[Tensor | None]
     """`q` is the caller's, and `new` has the tokens to append."""
     checks.tensor("out", out, (fp8.out_dtype(problem.q.dtype),), problem.q.device)
     checks.shape("out", out, "of q with V's head size", (*q.shape[:-1], problem.v.shape[-1]))
-    values = out, *problem, *new
+    values = out, *problem.tensors(), *new
     if wrappers.has_dtensor(values):
         raise NotImplementedError("out does not work with DTensors; use the returned tensor")
     if torch_internals.are_transforms_active():
@@ -35,9 +35,9 @@ def check_memory(out: Tensor, problem: Problem, new: Sequence[Tensor | None] = (
         raise ValueError(f"out must not overlap itself, got strides {out.stride()} for shape {tuple(out.shape)}")
     start = storage.data_ptr()
     end = start + storage.nbytes()
-    for x in (*problem, *new):
-        if x is not None and isinstance(x, Tensor) and start <= x.data_ptr() < end and _share_memory(out, x):
-            name = next((name for name, value in problem._asdict().items() if value is x), "the new tokens")
+    for x in (*problem.tensors(), *new):
+        if x is not None and start <= x.data_ptr() < end and _share_memory(out, x):
+            name = next((name for name, value in problem.named_tensors().items() if value is x), "the new tokens")
             raise ValueError(f"out must share no memory with an input, got one that overlaps {name}")
 
 

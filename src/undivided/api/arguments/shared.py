@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from undivided.api.arguments import scalars
+from undivided.api.arguments import indices, scalars
 from undivided.api.arguments.tensors import per_sequence
 from undivided.core import checks
 from undivided.core.axes import Axes, canonical_entries
 from undivided.core.checks import FLOATS, MAX_POSITION
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Options, Problem
+from undivided.scores import score as scores
 
 
 class Shared(NamedTuple):
@@ -31,6 +32,10 @@ class Shared(NamedTuple):
     descale: Any = None
     return_lse: Any = False
     deterministic: Any = None
+    score: Any = None
+    return_max: Any = False
+    indices: Any = None
+    index_block: Any = 1
 
 
 def with_options(
@@ -49,6 +54,9 @@ def with_options(
         per_head = _per_head(shared, q, k, v, axes, batch)
         needs_grad = needs_grad or any([x.requires_grad for x in per_head.values()])  # noqa: C419  (for Dynamo)
         fields |= per_head
+    later = _later_options(shared, q, k, axes, batch, fields)
+    if "score_tensors" in fields:
+        needs_grad = needs_grad or any([x.requires_grad for x in fields["score_tensors"]])  # noqa: C419  (for Dynamo)
     needs_grad = (needs_grad or ("bias" in fields and fields["bias"].requires_grad)) and torch.is_grad_enabled()
 
     causal, offset = shared.causal, shared.q_offset
@@ -63,7 +71,7 @@ def with_options(
         fields["q_offsets"] = per_sequence("q_offset", offset, batch, q.device)
     elif offset is not None:
         offset = checks.integer("q_offset", offset)
-        left, right, fields["q_offset"] = _near(left, right, offset, "alibi_slopes" in fields)
+        left, right, fields["q_offset"] = _near(left, right, offset, "alibi_slopes" in fields or "score" in later)
 
     deterministic = shared.deterministic
     if deterministic is None:
@@ -71,11 +79,36 @@ def with_options(
     given = shared.scale, left, right, shared.softcap, shared.dropout, deterministic, shared.return_lse
     options = _once(q.dtype, q.shape[-1], *given, needs_grad, heads_first, axes)
     if causal and has_tree:
-        options = options._replace(tree_causal=True)
-    problem = Problem(q, k, v, options, **fields)
+        later["tree_causal"] = True
+    problem = Problem(q, k, v, options._replace(**later) if later else options, **fields)
     if needs_grad:
         checks.differentiable(problem)
     return problem
+
+
+def _later_options(
+    shared: Shared, q: Tensor, k: Tensor, axes: Axes, batch: Sequence[int], fields: dict[str, Any]
+) -> dict[str, Any]:
+    """Those of `score`, `return_max` and `indices` that are in use. Their tensors are added to `fields`."""
+    options: dict[str, Any] = {}
+    if checks.flag("return_max", shared.return_max):
+        options["return_max"] = True
+    if (block := indices.block(shared.index_block, shared.indices is not None)) != 1:
+        options["index_block"] = block
+    if shared.indices is None and shared.score is None:
+        return options
+    _, seq_q, heads, _ = canonical_entries(q.shape, axes.q)
+    if shared.indices is not None:
+        queries = (seq_q,) if axes.q == "thd" else (*batch, seq_q)
+        fields["indices"] = indices.lists(shared.indices, queries, canonical_entries(k.shape, axes.kv)[2], q)
+    if shared.score is not None:
+        options["score"], tensors = scores.fields(shared.score, heads, q.device)
+        for index, x in enumerate(tensors):
+            if x.numel() == 0 and q.numel() != 0 and k.numel() != 0:
+                raise ValueError(f"tensor {index} of score must have an element to read, got shape {tuple(x.shape)}")
+        if tensors:
+            fields["score_tensors"] = tensors
+    return options
 
 
 def _options(
@@ -132,12 +165,13 @@ def _window(window: object) -> tuple[int | None, int | None]:
     return left, right
 
 
-def _near(left: int | None, right: int | None, offset: int, alibi: bool) -> tuple[int | None, int | None, int]:
+def _near(left: int | None, right: int | None, offset: int, is_read: bool) -> tuple[int | None, int | None, int]:
     """Bring a huge offset within int32, and move the window so that every query sees the same keys."""
     if -MAX_POSITION <= offset <= MAX_POSITION:
         return left, right, offset
-    if alibi:
-        raise ValueError(f"q_offset must be between {-MAX_POSITION} and {MAX_POSITION} with ALiBi, got {offset}")
+    if is_read:
+        limits = f"between {-MAX_POSITION} and {MAX_POSITION}"
+        raise ValueError(f"q_offset must be {limits} with ALiBi or a score function, got {offset}")
     near = MAX_POSITION if offset > 0 else -MAX_POSITION
     shift = offset - near
     return None if left is None else max(left - shift, 0), None if right is None else max(right + shift, 0), near
@@ -187,5 +221,5 @@ def _slopes(value: object, batch: Sequence[int], heads: int, device: torch.devic
     slopes = checks.tensor("alibi_slopes", value, FLOATS, device)
     checks.shape("alibi_slopes", slopes, "(heads,) or (batch, heads)", (heads,), (1, heads), (*batch, heads))
     if slopes.requires_grad and torch.is_grad_enabled():
-        raise ValueError("alibi_slopes gets no gradient but requires one; detach it, or learn the slopes through bias")
+        raise ValueError("alibi_slopes gets no gradient but requires one; detach it, or learn the slopes through score")
     return slopes.reshape(-1, heads)

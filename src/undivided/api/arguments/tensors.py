@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,17 @@ def int32(value: Tensor) -> Tensor:
         # The values of a CPU tensor are checked later, so a huge one must not wrap into a valid one.
         value = (value.clamp(-(2**31), 2**31 - 1) if value.is_cpu else value).int()
     return value.contiguous()
+
+
+def own_mask(mask: Any, batch: tuple[int, ...], heads: int) -> Any:
+    """A Mask in place of FlexAttention's BlockMask, which nobody has before its module is imported."""
+    if isinstance(mask, (Tensor, Mask)) or (flex := sys.modules.get("torch.nn.attention.flex_attention")) is None:
+        return mask
+    if not isinstance(mask, flex.BlockMask):
+        return mask
+    from undivided.masks import block_masks
+
+    return block_masks.converted(mask, batch, heads)
 
 
 def per_score(

@@ -20,11 +20,11 @@ _MOST_IN_A_BATCH = 2**20
 _MOST_TO_PAD = 2**16  # padding more would cost more than a call of their own
 _MOST_TO_GATHER = 2**23  # of one sequence, for a back end that can read pages tile by tile
 _SHORTEST_PADDED = 16
-_PASSED_ON = ("sinks", "alibi_slopes", "seed", "descale_q", "descale_k", "descale_v")
+_PASSED_ON = ("sinks", "alibi_slopes", "seed", "descale_q", "descale_k", "descale_v", "score_tensors")
 
 
 class Group(NamedTuple):
-    problem: Problem  # dense, unless it keeps its pages. Its ALiBi and FP8 factors are still those of all sequences
+    problem: Problem  # dense, unless it keeps its pages. What `_PASSED_ON` names is still that of all sequences
     sequences: list[int]
     first_key: int  # the number that the problem's key 0 has in each sequence
     queries: Rows
@@ -124,6 +124,7 @@ def _boxes(problem: Problem) -> dict[_Box, _Members]:
 
     # What follows a packed sequence is another one. And padding changes the order of the sums.
     may_pad = len(alike) > 2 and problem.cu_seqlens_k is None and not options.deterministic and not has_tree
+    reads_positions = problem.alibi_slopes is not None or options.score is not None or has_tree
     boxes: dict[_Box, _Members] = {}
     for (queries, length, start, offset), sequences in alike.items():
         position = length - queries if offset is None else offset
@@ -131,7 +132,7 @@ def _boxes(problem: Problem) -> dict[_Box, _Members]:
         if queries <= 0 or not keys:
             continue
         sees_all = position + queries - 1 - left <= keys.start and keys[-1] <= position + right
-        box = _Box(queries, keys, None if sees_all and problem.alibi_slopes is None and not has_tree else position)
+        box = _Box(queries, keys, None if sees_all and not reads_positions else position)
         if may_pad:
             rows = queries if problem.packed else _padded(queries, sizes.seq_q)
             padded = _Box(rows, range(keys.start, _padded(keys.stop, sizes.seq_k)), box.position)

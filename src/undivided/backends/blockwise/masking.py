@@ -22,6 +22,26 @@ def visible(problem: Problem, batch: slice, rows: slice, keys: slice) -> Tensor:
     return forms.visible(given, torch.arange(rows.start, rows.stop, device=problem.q.device), keys)
 
 
+def visible_at(problem: Problem, batch: slice, rows: slice, keys: Tensor) -> Tensor:
+    """As `visible`, where each query has keys of its own: (batch, heads or 1, rows, n)."""
+    row = torch.arange(rows.start, rows.stop, device=keys.device)[:, None]
+
+    def at(x: Tensor, *inner: Tensor) -> Tensor:
+        x = _of(x, batch)
+        b, h = (torch.arange(size, device=keys.device) for size in x.shape[:2])
+        within = (index % size for index, size in zip(inner, x.shape[2:], strict=False))  # an axis may broadcast
+        return x[(b.view(-1, 1, 1, 1), h.view(-1, 1, 1), *within)]
+
+    seen = torch.ones((), dtype=torch.bool, device=keys.device)
+    if problem.mask_intervals is not None:
+        for pairs in problem.mask_intervals.unbind(3):
+            starts, ends = at(pairs, keys).unbind(-1)
+            seen = seen & ((row < starts) | (row >= ends))
+    if problem.mask_bits is not None:
+        seen = seen & (at(problem.mask_bits, row // words.WORD, keys) & (1 << row % words.WORD)).bool()
+    return seen
+
+
 def chunk_intervals(problem: Problem) -> Tensor | None:
     """(batch|1, heads|1, n, 2, chunks): the rows from which one interval hides every key of a chunk."""
     if problem.mask_intervals is None:

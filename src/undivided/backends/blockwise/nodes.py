@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from undivided.backends.blockwise.bounds import Bounds
-from undivided.backends.blockwise.tiles import Tile
+from undivided.backends.blockwise.tiles import Tile, pick
 from undivided.core import trees
 from undivided.core.problem import Problem
 
@@ -15,7 +15,7 @@ def key_positions(bounds: Bounds, tile: Tile, keys: Tensor) -> Tensor:
     first_node, depths = tile.of(bounds.tree.first_node), bounds.tree.depths
     node = keys - first_node
     row = torch.arange(tile.rows.start, tile.rows.stop, device=keys.device)[:, None] - tile.of(bounds.place) + node
-    depth = _pick(depths if len(depths) == 1 else depths[tile.batch], row)
+    depth = pick(depths if len(depths) == 1 else depths[tile.batch], row)
     return torch.where(node < 0, keys, first_node + depth)
 
 
@@ -24,16 +24,10 @@ def hidden(problem: Problem, bounds: Bounds, tile: Tile, keys: Tensor) -> Tensor
     assert bounds.tree is not None
     options, node = problem.options, keys - tile.of(bounds.tree.first_node)
     entries = tile._replace(keys=slice(None)).of(trees.rows(problem)[:, None])
-    hide = (node >= 0) & ~(_pick(entries, node) & (node < entries.shape[3]))
+    hide = (node >= 0) & ~(pick(entries, node) & (node < entries.shape[3]))
     if options.left is None and options.right is None:
         return hide
     ahead = key_positions(bounds, tile, keys) - tile.of(bounds.position)
     if options.left is not None:
         hide = hide | (ahead < -options.left)
     return hide if options.right is None else hide | (ahead > options.right)
-
-
-def _pick(values: Tensor, index: Tensor) -> Tensor:
-    """Along the last axis, while the others broadcast. An index that is out of range gives some other entry."""
-    outer = torch.broadcast_shapes(values.shape[:-1], index.shape[:-1])
-    return values.expand(*outer, -1).gather(-1, index.clamp(0, values.shape[-1] - 1).expand(*outer, -1))

@@ -5,15 +5,18 @@ would round the second away beside a huge score.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from undivided.backends.blockwise import groups, masking
+from undivided.backends.blockwise import chosen, groups, masking
 from undivided.backends.blockwise import tiles as tiling
 from undivided.backends.blockwise.bounds import Bounds, find_bounds
 from undivided.backends.blockwise.scores import (
+    biased,
     capped_products,
+    coordinates,
     descale,
     dropout_factors,
     finish_scores,
@@ -21,9 +24,11 @@ from undivided.backends.blockwise.scores import (
     load_keys,
     load_rows,
     per_key,
+    per_listed_key,
     per_row,
 )
 from undivided.backends.blockwise.tiles import Tile
+from undivided.backends.common import scattering, score_functions
 from undivided.backends.common.precision import without_autocast
 from undivided.core.problem import Gradients, Problem, Result
 
@@ -50,12 +55,14 @@ def _sinks(problem: Problem) -> Tensor | None:
 
 def _runs_in_groups(problem: Problem) -> bool:
     """A padded batch does not, since one tile can hold sequences of different lengths."""
+    if problem.indices is not None:
+        return False
     has_per_score = problem.bias is not None or problem.mask is not None or masking.is_prepared(problem)
     return (problem.packed or problem.block_table is not None) and tiling.can_read(problem) and not has_per_score
 
 
 def _group_bounds(group: groups.Group) -> Bounds:
-    """Dropout, ALiBi and FP8 go by the numbers that the sequences and their keys have in the whole call."""
+    """Dropout, ALiBi, FP8 and a score function go by the numbers that sequences and keys have in the whole call."""
     bounds = find_bounds(group.problem)
     sequence = bounds.sequence.new_tensor(group.sequences).view(-1, 1, 1, 1)
     return bounds._replace(sequence=sequence, origin=bounds.origin - group.first_key)
@@ -76,7 +83,7 @@ def _forward(problem: Problem, bounds: Bounds) -> Result:
     sinks = _sinks(problem)
     with torch.no_grad(), without_autocast(out.device):
         for band in tiling.bands(problem, shape, read):
-            tiles = list(tiling.tiles(problem, bounds, band, shape, read))
+            tiles = tiling.tiles(problem, bounds, band, shape, read)
             values, peak, total = _forward_band(problem, bounds, band, tiles)
             log_total = total.log()
             band_lse = peak + log_total
@@ -90,7 +97,7 @@ def _forward(problem: Problem, bounds: Bounds) -> Result:
     return Result(out, lse, stats)
 
 
-def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile]) -> tuple[Tensor, Tensor, Tensor]:
+def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor, Tensor]:
     """Online softmax. For each row: the sum of exp(score - peak) * v, the peak, and the sum of exp(score - peak)."""
     q = load_rows(problem, problem.q, band).mul_(problem.options.scale)
     for factors in (problem.descale_q, problem.descale_k):
@@ -117,17 +124,20 @@ def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: list[Tile
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     with torch.no_grad(), without_autocast(d_out.device):
+        of_score = score_functions.zero_gradients(problem, problem.lse_dtype)
         if _runs_in_groups(problem):
             gradients = groups.backward(
                 problem,
                 result,
                 d_out,
                 d_lse,
-                lambda group, *rest: _backward(group.problem, _group_bounds(group), *rest),
+                lambda group, *rest: _backward(group.problem, _group_bounds(group), of_score, *rest),
             )
         else:
-            gradients = _backward(problem, find_bounds(problem), result, d_out, d_lse)
-        return gradients._replace(sinks=_sinks_gradient(problem, result, d_out, d_lse))
+            gradients = _backward(problem, find_bounds(problem), of_score, result, d_out, d_lse)
+        pairs = zip(of_score, problem.score_tensors or (), strict=True)
+        of_score = tuple(None if total is None else total.to(x.dtype) for total, x in pairs)
+        return gradients._replace(sinks=_sinks_gradient(problem, result, d_out, d_lse), score=of_score)
 
 
 def _sinks_gradient(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Tensor | None:
@@ -144,11 +154,19 @@ def _sinks_gradient(problem: Problem, result: Result, d_out: Tensor, d_lse: Tens
     return -((sinks - lse).exp() * delta).masked_fill_(lse == -torch.inf, 0).sum((0, 2)).to(problem.sinks.dtype)
 
 
-def _backward(problem: Problem, bounds: Bounds, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+def _backward(
+    problem: Problem,
+    bounds: Bounds,
+    of_score: tuple[Tensor | None, ...],
+    result: Result,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+) -> Gradients:
+    """It adds to `of_score`, which all groups share."""
     shape, read = tiling.tile_shape(problem), tiling.can_read(problem)
-    sums = _zero_gradients(problem)
+    sums = _zero_gradients(problem)._replace(score=of_score)
     for band in tiling.bands(problem, shape, read):
-        tiles = list(tiling.tiles(problem, bounds, band, shape, read))
+        tiles = tiling.tiles(problem, bounds, band, shape, read)
         _backward_band(problem, bounds, band, tiles, result, d_out, d_lse, sums)
     if bounds.padding is not None:
         # A visible NaN spreads over its tile, padding included.
@@ -165,7 +183,8 @@ def _backward(problem: Problem, bounds: Bounds, result: Result, d_out: Tensor, d
 def _zero_gradients(problem: Problem) -> Gradients:
     """Those that several tiles add to are in the dtype of the arithmetic."""
     q, bias, wide = problem.q, problem.bias, problem.lse_dtype
-    d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (problem.k, problem.v))
+    layout = torch.preserve_format if problem.indices is None else torch.contiguous_format
+    d_k, d_v = (torch.zeros_like(x, dtype=wide, memory_format=layout) for x in (problem.k, problem.v))
     d_bias = None
     if bias is not None and bias.requires_grad:
         broadcast = bias.numel() < math.prod(q.shape[:3]) * problem.seq_k()
@@ -177,7 +196,7 @@ def _backward_band(
     problem: Problem,
     bounds: Bounds,
     band: Tile,
-    tiles: list[Tile],
+    tiles: Iterable[Tile],
     result: Result,
     d_out: Tensor,
     d_lse: Tensor | None,
@@ -185,7 +204,7 @@ def _backward_band(
 ) -> None:
     """Adds the band's share to `sums`. With P the probabilities, dS = P * (dP - delta) and delta = dO . O - dLSE."""
     assert result.stats is not None
-    options, kv_heads = problem.options, problem.k.shape[2]
+    options = problem.options
     peak, log_total = result.stats[band.batch, :, band.rows].split(1, dim=-1)
     fully_masked, shift = peak == -torch.inf, _finite(peak)  # rows that see no key may hold anything
     q = load_rows(problem, problem.q, band).mul_(options.scale).masked_fill_(fully_masked, 0)
@@ -203,43 +222,72 @@ def _backward_band(
         k, v = load_keys(problem, bounds, tile)
         products = capped_products(problem, q, k)
         slope = None if options.softcap is None else 1 - (products / options.softcap).square_()
-        weights = _weights(finish_scores(problem, bounds, tile, products), shift)
+        if options.score is None:
+            scores, pull_back = finish_scores(problem, bounds, tile, products), None
+        else:  # a function might show a row that it hid, now that its query is zero
+            hide = fully_masked if (hide := hidden(problem, bounds, tile)) is None else hide | fully_masked
+            scores, where = biased(problem, bounds, tile, products), coordinates(problem, bounds, tile)
+            scores, pull_back = score_functions.with_pull_back(problem, scores, where, hide, sums.score)
+        weights = _weights(scores, shift)
         d_scores, kept = per_row(d_out, v.mT), weights
         if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
             d_scores.mul_(factors)
             kept = factors.mul_(weights)
         d_scores.sub_(delta).mul_(weights)
+        if pull_back is not None:
+            d_scores = pull_back(d_scores)
         if sums.bias is not None:
-            d_bias = tile.of(sums.bias)
-            d_bias.add_(d_scores.sum_to_size(d_bias.shape))
+            _add_to_bias(problem, tile, sums.bias, d_scores)
         if slope is not None:
             d_scores.mul_(slope)
         d_q.add_(per_row(d_scores, k))
-        sums.k[tile.batch, tile.keys].add_(per_key(d_scores, q, kv_heads).transpose(1, 2))
-        sums.v[tile.batch, tile.keys].add_(per_key(kept, d_out, kv_heads).transpose(1, 2))
+        _add_to_keys(problem, tile, sums.k, d_scores, q)
+        _add_to_keys(problem, tile, sums.v, kept, d_out)
     sums.q[band.batch, band.rows] = d_q.mul_(options.scale).masked_fill_(fully_masked, 0).transpose(1, 2)
 
 
-def differentiable(problem: Problem) -> tuple[Tensor, Tensor]:
-    """`forward`'s output and LSE from operators that autograd and `torch.func` can differentiate to any order.
+def _add_to_keys(problem: Problem, tile: Tile, total: Tensor, weights: Tensor, rows: Tensor) -> None:
+    if tile.listed is None:
+        total[tile.batch, tile.keys].add_(per_key(weights, rows, total.shape[2]).transpose(1, 2))
+        return
+    shares = per_listed_key(weights, rows, total.shape[2]).masked_fill_((tile.listed < 0)[..., None], 0)
+    scattering.add(total, chosen.slots(problem, tile.batch, tile.listed), shares)
+
+
+def _add_to_bias(problem: Problem, tile: Tile, total: Tensor, d_scores: Tensor) -> None:
+    if tile.listed is None:
+        part = tile.of(total)
+        part.add_(d_scores.sum_to_size(part.shape))
+        return
+    # Each entry's number within the bias, from those of the tile's rows.
+    part = tile._replace(keys=slice(None)).of(total)
+    starts = torch.full((), int(part.storage_offset()), device=total.device)
+    for size, stride in zip(part.shape[:3], part.stride(), strict=False):
+        starts = starts[..., None] + stride * torch.arange(size, device=total.device)
+    entries = starts[..., None] + tile.key_numbers(problem) % part.shape[3]
+    scattering.add(total.view(-1), (entries,), d_scores.masked_fill(tile.for_each_head(problem, tile.listed < 0), 0))
+
+
+def differentiable(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """`forward`'s output, LSE and peaks from operators that autograd and `torch.func` differentiate to any order.
 
     Reverse mode keeps every band's scores, so it takes quadratic memory. No value is read, since `vmap` forbids that.
     """
     bounds, shape = find_bounds(problem), tiling.tile_shape(problem)
-    batches: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    batches: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
     with without_autocast(problem.q.device):
         for band in tiling.bands(problem, shape, read=False):
             # An empty band gets a hidden key, so that the result depends on every input.
-            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=problem.seq_k()), read=False)
+            whole = tiling.tiles(problem, bounds, band, shape._replace(keys=tiling.columns(problem)), read=False)
             tile = next(whole, band._replace(keys=slice(0, 1)))
             batches.setdefault(band.batch.start, []).append(_differentiable_band(problem, bounds, tile))
-        out = torch.cat([torch.cat([out for out, _ in parts], dim=2) for parts in batches.values()])
-        lse = torch.cat([torch.cat([lse for _, lse in parts], dim=2) for parts in batches.values()])
+        joined = [[torch.cat(x, dim=2) for x in zip(*parts, strict=True)] for parts in batches.values()]
+        out, lse, peak = map(torch.cat, zip(*joined, strict=True))
     out = out.to(problem.q.dtype).transpose(1, 2)
-    return out if problem.options.heads_first else out.contiguous(), lse
+    return out if problem.options.heads_first else out.contiguous(), lse, peak
 
 
-def _differentiable_band(problem: Problem, bounds: Bounds, tile: Tile) -> tuple[Tensor, Tensor]:
+def _differentiable_band(problem: Problem, bounds: Bounds, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
     q = load_rows(problem, problem.q, tile) * problem.options.scale
     if (hide := hidden(problem, bounds, tile)) is not None:
         q = torch.where(hide.all(-1, keepdim=True), 0, q)
@@ -257,4 +305,4 @@ def _differentiable_band(problem: Problem, bounds: Bounds, tile: Tile) -> tuple[
     if (factors := dropout_factors(problem, bounds, tile, weights)) is not None:
         weights = weights * factors
     out = (per_row(weights, v) / total).where(key_peak != -torch.inf, 0)
-    return out, (peak + total.log()).squeeze(-1)
+    return out, (peak + total.log()).squeeze(-1), key_peak.squeeze(-1)

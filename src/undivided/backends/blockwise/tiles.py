@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from undivided.backends.blockwise import masking
+from undivided.backends.blockwise import chosen, masking
 from undivided.backends.blockwise.bounds import Bounds, key_count
 from undivided.core.problem import Problem
 
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     keys: slice = _ALL
     within_bounds: bool = False  # known to lie within every row's bounds
     within_mask: bool = False  # the mask is known to hide none of it
+    listed: Tensor | None = None  # under `indices`, the result of `chosen.keys`. `keys` then are places in the lists
 
     def of(self, x: Tensor) -> Tensor:
         """The view of this tile in a tensor that broadcasts to the scores. Axes of size 1 stay so."""
@@ -30,11 +31,34 @@ class Tile(NamedTuple):
         whole = (_ALL if isinstance(part, slice) else 0 for part in index)
         return x[tuple(w if size == 1 else part for size, part, w in zip(x.shape, index, whole, strict=True))]
 
+    def key_numbers(self, problem: Problem) -> Tensor:
+        """They broadcast to the scores, and all are valid."""
+        if self.listed is None:
+            return torch.arange(self.keys.start, self.keys.stop, device=problem.q.device)
+        return self.for_each_head(problem, self.listed.clamp(min=0))
+
+    @staticmethod
+    def for_each_head(problem: Problem, x: Tensor) -> Tensor:
+        """From one for each KV head, or one for all."""
+        return x if x.shape[1] == 1 else x.repeat_interleave(problem.q.shape[2] // x.shape[1], dim=1)
+
+    def per_score(self, problem: Problem, x: Tensor) -> Tensor:
+        """As `of`, for a tensor that may have an axis of keys. Under `indices` it is a copy."""
+        return self.of(x) if self.listed is None else pick(self._replace(keys=_ALL).of(x), self.key_numbers(problem))
+
     def mask(self, problem: Problem) -> Tensor | None:
         """What the problem's mask, if it has one, shows of this tile."""
-        if masking.is_prepared(problem):
+        if not masking.is_prepared(problem):
+            return None if problem.mask is None else self.per_score(problem, problem.mask)
+        if self.listed is None:
             return masking.visible(problem, self.batch, self.rows, self.keys)
-        return None if problem.mask is None else self.of(problem.mask)
+        return masking.visible_at(problem, self.batch, self.rows, self.key_numbers(problem))
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """Along the last axis, while the others broadcast. An index that is out of range gives some other entry."""
+    outer = torch.broadcast_shapes(values.shape[:-1], index.shape[:-1])
+    return values.expand(*outer, -1).gather(-1, index.clamp(0, values.shape[-1] - 1).expand(*outer, -1))
 
 
 class Shape(NamedTuple):
@@ -45,6 +69,8 @@ class Shape(NamedTuple):
 
 def tile_shape(problem: Problem) -> Shape:
     """On the CPU a tile should stay in the cache; elsewhere it should outweigh the launches that it costs."""
+    if problem.indices is not None:
+        return _gathered_shape(problem)
     _, seq_q, heads, _ = problem.q.shape
     scores, keys = (2**19, 512) if problem.q.is_cpu else (2**24, 2048)
     rows = min(max(scores // (heads * keys), 128), keys)
@@ -54,6 +80,22 @@ def tile_shape(problem: Problem) -> Shape:
     rows = min(rows, seq_q)
     keys = min(max(keys, scores // (heads * rows)), key_count(problem))
     return Shape(max(scores // (heads * rows * keys), 1), rows, keys)
+
+
+def _gathered_shape(problem: Problem) -> Shape:
+    """Every row has copies of its own keys and values, and they set the size."""
+    (_, seq_q, heads, dim), (_, _, kv_heads, dim_v) = problem.q.shape, problem.v.shape
+    places = max((2**21 if problem.q.is_cpu else 2**26) // (heads + kv_heads * (dim + dim_v)), 1)
+    keys = min(chosen.list_length(problem), places)
+    if problem.options.deterministic:  # the rows are the batch of a product, and must not come from two sequences
+        return Shape(1, 1 if problem.packed else places // keys, keys)
+    rows = min(places // keys, seq_q)
+    return Shape(places // (rows * keys), rows, keys)
+
+
+def columns(problem: Problem) -> int:
+    """Of a whole band."""
+    return key_count(problem) if problem.indices is None else chosen.list_length(problem)
 
 
 def can_read(problem: Problem) -> bool:
@@ -82,6 +124,13 @@ def bands(problem: Problem, shape: Shape, read: bool) -> Iterator[Tile]:
 
 def tiles(problem: Problem, bounds: Bounds, band: Tile, shape: Shape, read: bool) -> Iterator[Tile]:
     """The tiles of a band that are not known to be empty."""
+    if problem.indices is not None:
+        reach = band.of(bounds.origin), band.of(bounds.first), band.of(bounds.stop)
+        for places in _cut(0, columns(problem), shape.keys):
+            listed = chosen.keys(problem, band.batch, band.rows, places, reach)
+            if not read or listed.max() >= 0:
+                yield band._replace(keys=places, listed=listed)
+        return
     some, every = _read_reach(bounds, band) if read else _static_reach(problem, band)
     some = range(max(some.start, 0), min(some.stop, key_count(problem)))
     if read and masking.is_prepared(problem):

@@ -1,0 +1,249 @@
+"""What a score function may do, and what it is told if it does more."""
+
+import copy
+import math
+import pickle
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import undivided as ud
+from undivided.core import programs
+
+FP64 = torch.float64
+pytestmark = pytest.mark.usefixtures("seeded")
+
+
+def arguments(dtype=FP64):
+    where = torch.meshgrid(*map(torch.arange, (2, 3, 4, 5)), indexing="ij")
+    return torch.randn(2, 3, 4, 5, dtype=dtype), *where
+
+
+def evaluated(fn, inputs, *tensors):
+    return programs.evaluate(ud.scores.function(fn)(*tensors)._program, inputs, tensors).expand_as(inputs[0])
+
+
+def in_place(score, b, h, p, j, x, n):
+    row = x[h]
+    h += 1
+    score = score.clone()
+    score += row[j]
+    score *= 2
+    visible = p >= j
+    visible &= h != 2
+    return score.masked_fill_(~visible, -1.5)
+
+
+FUNCTIONS = {
+    "arithmetic": lambda s, b, h, p, j, x, n: (1 - s) * 2 / (3 + j) + 2 / (s * s + 1) - (-s) ** 2 + 2.0**-s,
+    "integers": lambda s, b, h, p, j, x, n: (
+        s + (p - j) // 2 + (p - j) % 3 + (j << 1) + (p >> 1) + (p ^ j) + 7 // (j + 1)
+    ),
+    "division": lambda s, b, h, p, j, x, n: s + torch.div(p - j, 2, rounding_mode="trunc") + torch.fmod(p - j, j + 1),
+    "logic": lambda s, b, h, p, j, x, n: torch.where(
+        (p > j) & ~(b == 1) | torch.logical_xor(h < 1, j >= 3), s, -math.inf
+    ),
+    "numbers": lambda s, b, h, p, j, x, n: s + torch.where(p > j, 0.5, 0.25) + torch.where(p > j, 1, s) + (p != j) * s,
+    "functions": lambda s, b, h, p, j, x, n: s.tanh().exp().log1p().sqrt().erf().sigmoid().exp2().rsqrt().cos().abs(),
+    "activations": lambda s, b, h, p, j, x, n: F.gelu(s, approximate="tanh") + F.silu(s) + F.softplus(s) + F.relu(s),
+    "more": lambda s, b, h, p, j, x, n: F.logsigmoid(s) + F.elu(s) + F.leaky_relu(s, 0.1) + F.hardtanh(s) + F.mish(s),
+    "bounds": lambda s, b, h, p, j, x, n: (
+        s.clamp(-1, 0.5) + torch.clamp(j, min=1) + torch.max(s, x[h, j]) + s.clamp_min(0)
+    ),
+    "constants": lambda s, b, h, p, j, x, n: (
+        torch.maximum(s, torch.tensor(0.5)) + torch.full_like(s, 0.1) * s.new_ones(())
+    ),
+    "casts": lambda s, b, h, p, j, x, n: (p - j).to(s.dtype) / 3 + (3 * s).long() + s.bfloat16().to(s) + j.bool().int(),
+    "tables": lambda s, b, h, p, j, x, n: s + x[h][j] + x[-1, p] + x[h, 0] + x[n[j], n[p]],
+    "sizes": lambda s, b, h, p, j, x, n: s * x.shape[1] + (p * j).clamp(0, x.size(-1) - 2) + x.numel() + x.ndim,
+    "fill": lambda s, b, h, p, j, x, n: (
+        s.masked_fill(p > j, 2.0) + torch.lerp(s, x[h, j], 0.25) + torch.add(s, j, alpha=2)
+    ),
+    "no score": lambda s, b, h, p, j, x, n: p - j,
+    "a number": lambda s, b, h, p, j, x, n: 1.5,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_program_computes_what_its_function_does(name):
+    inputs, tensors = arguments(), (torch.randn(3, 5, dtype=FP64), torch.randint(3, (5,), dtype=torch.int32))
+    expected = torch.vmap(lambda *pair: pair[0] * 0 + FUNCTIONS[name](*pair, *tensors))(*(x.flatten() for x in inputs))
+    torch.testing.assert_close(evaluated(FUNCTIONS[name], inputs, *tensors).flatten(), expected, rtol=1e-12, atol=1e-12)
+
+
+def test_operations_in_place():
+    (s, b, h, p, j), x = arguments(), torch.randn(3, 5, dtype=FP64)
+    expected = torch.where((p >= j) & (h != 1), 2 * (s + x[h, j]), -1.5)
+    torch.testing.assert_close(evaluated(in_place, (s, b, h, p, j), x, x), expected)
+
+
+def test_floats_have_the_dtype_of_the_scores():
+    """PyTorch itself would give its default dtype for the quotient, and bfloat16 for the difference."""
+    inputs, x = arguments(), torch.tensor([256, 1, 1, 1, 0.00390625]).bfloat16()
+    p, j = inputs[3:]
+    actual = evaluated(lambda s, b, h, p, j, x: p / 3 + (x[p] - x[j]), inputs, x)
+    assert torch.equal(actual, p.double() / 3 + (x.double()[p] - x.double()[j]))
+
+
+def test_detach_stops_a_gradient():
+    inputs, x = arguments(), torch.ones((), dtype=FP64, requires_grad=True)
+    assert torch.autograd.grad(evaluated(lambda s, b, h, p, j, x: x * x.detach(), inputs, x).mean(), x)[
+        0
+    ].item() == pytest.approx(1)
+
+
+UNARY = (
+    torch.tanh,
+    torch.sin,
+    torch.sigmoid,
+    torch.abs,
+    torch.neg,
+    F.softplus,
+    lambda x: x * 0.7,
+    lambda x: x.clamp(-1, 1),
+)
+BINARY = (
+    torch.add,
+    torch.sub,
+    torch.mul,
+    torch.maximum,
+    lambda x, y: x / (1 + y * y),
+    lambda x, y: torch.where(x > y, x, -y),
+)
+
+
+def drawn(rng, depth):
+    if depth == 0:
+        return rng.choice([
+            lambda s, b, h, p, j, x, y: s,
+            lambda s, b, h, p, j, x, y: x[b, h, p],
+            lambda s, b, h, p, j, x, y: x[b, h, j],
+            lambda s, b, h, p, j, x, y: y[h, p - j],
+            lambda s, b, h, p, j, x, y: (p - j).to(s.dtype) / 7,
+        ])  # fmt: skip
+    operation = rng.choice(rng.choice([UNARY, BINARY, BINARY]))
+    parts = [drawn(rng, rng.randrange(depth)) for _ in range(1 if operation in UNARY else 2)]
+    return lambda *given: operation(*(part(*given) for part in parts))
+
+
+@pytest.mark.parametrize("backend", ["math", "blockwise"])
+@pytest.mark.parametrize("seed", range(20))
+def test_random_expressions(seed, backend):
+    fn = drawn(random.Random(seed), 5)
+    leaves = [torch.randn(shape, dtype=FP64, requires_grad=True) for shape in [(2, 3, 6, 4)] * 3 + [(2, 3, 6), (3, 6)]]
+    q, k, v, *tensors = leaves
+    where = torch.meshgrid(*map(torch.arange, (2, 3, 6, 6)), indexing="ij")
+    expected = fn(q @ k.mT / 2, *where, *tensors).softmax(-1) @ v
+    actual = ud.attention(q, k, v, layout="bhsd", score=ud.scores.function(fn)(*tensors), backend=backend)
+    gradients = (torch.autograd.grad(x.sin().sum(), leaves, materialize_grads=True) for x in (actual, expected))
+    torch.testing.assert_close((actual, next(gradients)), (expected, next(gradients)))
+
+
+CLOSED_OVER = torch.ones(3)
+BRANCH = TypeError, "needs the value of a tensor or a size in Python"
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda s, b, h, p, j, x: s if p > j else -s, *BRANCH),
+        (lambda s, b, h, p, j, x: s if x.shape[0] > 1 else -s, *BRANCH),
+        (lambda s, b, h, p, j, x: s + min(p, 3), *BRANCH),
+        (lambda s, b, h, p, j, x: s + math.log(x.shape[0]), *BRANCH),
+        (lambda s, b, h, p, j, x: s + [1, 2][h], *BRANCH),
+        (lambda s, b, h, p, j, x: torch.full_like(s, j), *BRANCH),
+        (lambda s, b, h, p, j, x: s.sum(), NotImplementedError, "uses sum"),
+        (lambda s, b, h, p, j, x: s.softmax(0), NotImplementedError, "uses _?softmax"),
+        (lambda s, b, h, p, j, x: s + torch.rand(()), NotImplementedError, "uses rand"),
+        (lambda s, b, h, p, j, x: s + torch.randn_like(s), NotImplementedError, "uses randn_like"),
+        (lambda s, b, h, p, j, x: F.dropout(s), NotImplementedError, "uses"),
+        (lambda s, b, h, p, j, x: s.normal_(), NotImplementedError, "uses normal"),
+        (lambda s, b, h, p, j, x: s[None], NotImplementedError, "uses unsqueeze"),
+        (lambda s, b, h, p, j, x: torch.stack([s, s]), NotImplementedError, "uses stack"),
+        (lambda s, b, h, p, j, x: (s * 1j).real, NotImplementedError, "uses torch.complex64"),
+        (lambda s, b, h, p, j, x: s + torch.arange(3)[h], NotImplementedError, "uses arange"),
+        (lambda s, b, h, p, j, x: s + torch.tensor([1, 2])[h], NotImplementedError, "cannot make a tensor with axes"),
+        (lambda s, b, h, p, j, x: s + x[h], NotImplementedError, "applies add to a tensor with axes"),
+        (lambda s, b, h, p, j, x: s + x.exp()[h, j], NotImplementedError, "applies exp to a tensor with axes"),
+        (lambda s, b, h, p, j, x: s + len(x), NotImplementedError, "applies __len__"),
+        (lambda s, b, h, p, j, x: s + x[h, j, p], IndexError, "3 indices to a tensor of 2 axes"),
+        (lambda s, b, h, p, j, x: s + x[:, j], NotImplementedError, "only with integers, got slice"),
+        (lambda s, b, h, p, j, x: s + x[h, s], NotImplementedError, "only with integers, got torch.float32"),
+        (lambda s, b, h, p, j, x: s + x[h, p > j], NotImplementedError, "only with integers, got torch.bool"),
+        (lambda s, b, h, p, j, x: s + CLOSED_OVER[h], TypeError, r"closes over a tensor of shape \(3,\).*pass it"),
+        (lambda s, b, h, p, j, x: s * CLOSED_OVER.sum(), TypeError, "closes over a tensor"),
+        (lambda s, b, h, p, j, x: torch.no_grad()(torch.sin)(s), NotImplementedError, "use detach"),
+        (lambda s, b, h, p, j, x: x[h], TypeError, "one number for its one pair, got shape"),
+        (lambda s, b, h, p, j, x: (s, s), TypeError, "one number for its one pair, got tuple"),
+        (lambda s, b, h, p, j, x: None, TypeError, "got NoneType"),
+        (lambda s, b, h, p, j, x: p >= j, TypeError, "returns torch.bool, but must return a score"),
+    ],
+)
+def test_errors_name_the_fault(fn, error, message):
+    with pytest.raises(error, match=message):
+        ud.scores.function(fn)(torch.ones(3, 5))
+    assert torch.is_grad_enabled()
+
+
+def test_a_function_may_not_write_to_its_tensors():
+    def writes(score, b, h, p, j, x):
+        x[h] = score
+        return score
+
+    with pytest.raises(NotImplementedError, match="applies __setitem__"):
+        ud.scores.function(writes)(torch.ones(3))
+
+
+def test_it_is_traced_once_for_each_set_of_dtypes_and_ranks():
+    traces = []
+
+    @ud.scores.function
+    def counted(score, b, h, p, j, x):
+        traces.append(x.dtype)
+        return score + x[j] * x.shape[0]
+
+    q = torch.zeros(1, 1, 1, 2)
+    for size in (1, 5, 2):
+        assert ud.attention(q, q, q, score=counted(torch.ones(size)), return_max=True)[1] == size
+    counted(torch.ones(2).half())
+    assert traces == [torch.float32, torch.float16]
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
+    ids=["inference", "no_grad", "autocast", "default_device"],
+)
+def test_the_program_does_not_depend_on_what_surrounds_the_trace(context):
+    tensors = torch.ones(3, 5), torch.ones(5, dtype=torch.int32)
+    for fn in FUNCTIONS.values():
+        with context():
+            inside = ud.scores.function(fn)(*tensors)._program
+        assert inside == ud.scores.function(fn)(*tensors)._program
+
+
+def test_a_program_names_only_pointwise_operators():
+    with pytest.raises(NotImplementedError, match=r"needs from_file\.default"):
+        programs.steps_of('[["from_file.default",["x"],{},"float"]]')
+
+
+@ud.scores.function
+def doubled(score, b, h, p, j):
+    """Twice the score."""
+    return 2 * score
+
+
+def test_a_function_behaves_as_one():
+    assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice the score.")
+    assert copy.deepcopy(doubled) is doubled
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+def test_tracing_does_not_load_dynamo():
+    code = "import sys, torch, undivided as ud; ud.scores.relative(torch.ones(1, 2), 0)"
+    code += "; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
