@@ -33,7 +33,8 @@ def problem_of(q, k, v, **options):
 
 def test_public_names():
     calls = ["attention", "attention_varlen", "attention_with_cache"]
-    assert sorted(ud.__all__) == [*calls, "explain", "masks", "merge", "quantize_fp8", "use_backends", "write_cache"]
+    others = ["explain", "masks", "merge", "quantize_fp8", "scores", "use_backends", "write_cache"]
+    assert sorted(ud.__all__) == [*calls, *others]
 
 
 def test_dense_and_packed_calls_share_their_options():

@@ -178,6 +178,7 @@ def test_with_a_cache():
     q, k, v = (x.transpose(1, 2) for x in qkv())
     actual = ud.attention_with_cache(q, k, v, torch.tensor([SK, SK]), mask=blocks_of(causal))
     torch.testing.assert_close(actual, ud.attention(q, k, v, causal="top_left"))
+    assert "mask_bits" in ud.explain(q, k, v, mask=blocks_of(causal)).call
 
 
 def test_the_conversion_never_holds_all_pairs():

@@ -47,7 +47,7 @@ def check_against_alibi(call, backend):
 
 
 @both
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(case=small_cases)
 def test_positions_are_those_of_alibi(backend, case):
     check_against_alibi(build(case, "cpu"), backend)

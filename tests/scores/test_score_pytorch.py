@@ -79,6 +79,16 @@ def test_relative_with_a_zero_that_follows_the_length():
             torch.testing.assert_close(with_gradients(compiled, given), with_gradients(relative, given))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_an_index_block_that_changes(dynamic):
+    def second_block(q, size):
+        return ud.attention(q, q, q, indices=torch.ones(2, 7, 1, 1, dtype=torch.int32), index_block=size)
+
+    q, compiled = inputs()[0], torch.compile(second_block, fullgraph=True, dynamic=dynamic, backend="eager")
+    for size in (2, 3, 1):
+        torch.testing.assert_close(compiled(q, size), ud.attention(q, q[:, size : 2 * size], q[:, size : 2 * size]))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_exported_and_stored(strict):
     class Layer(torch.nn.Module):

@@ -55,7 +55,7 @@ def assert_follows(results, visible, tensors, **options):
 
 
 def problem_of(tensors, mask, **options):
-    with mock.patch.object(route, "run", return_value=(tensors[0].flatten(0, -4), None)) as run:
+    with mock.patch.object(route, "run", return_value=(tensors[0].flatten(0, -4), None, None)) as run:
         ud.attention(*tensors[:3], mask=mask, **options)
     return run.call_args.args[0].canonical()
 

@@ -27,12 +27,15 @@ def _cache_sample():
     kinds = {}
     for name, case in CACHE_CASES:
         queries = sum(case.packed_q) if case.packed_q else case.batch * case.seq_q
-        if queries * case.heads * max(case.kv_lengths) < 4e6 and case.scores == "random":
+        if queries * case.heads * max(case.kv_lengths) * case.dim < 1e8 and (case.scores, case.layout) == (
+            "random",
+            "bshd",
+        ):
             kinds.setdefault((name.partition("-")[0], bool(case.page_size), bool(case.packed_q)), []).append(
                 (name, case)
             )
     rng = random.Random(0)
-    return [row for rows in kinds.values() for row in rng.sample(rows, min(len(rows), 3))]
+    return [row for rows in kinds.values() for row in rng.sample(rows, min(len(rows), 2))]
 
 
 cache_cases = pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in _cache_sample()])

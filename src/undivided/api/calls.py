@@ -9,6 +9,7 @@ from torch import Tensor
 from undivided.api import eager
 from undivided.api.arguments import caches, outputs, problems
 from undivided.api.arguments.shared import Shared
+from undivided.api.arguments.tensors import own_mask
 from undivided.backends import dispatch
 from undivided.core import checks
 from undivided.core.axes import CANONICAL, HEADS_FIRST
@@ -38,21 +39,21 @@ def attention(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    indices: Tensor | None = None,
-    index_block: int = 1,
     mask: Tensor | Mask | BlockMask | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
-    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
-    return_max: bool = False,
     deterministic: bool | None = None,
+    score: Score | None = None,
+    return_max: bool = False,
+    indices: Tensor | None = None,
+    index_block: int = 1,
     backend: str | None = None,
 ) -> Any:
     """Exact attention: softmax(softcap(scale * q.k) + bias + ALiBi) over the visible keys, times v.
@@ -96,12 +97,14 @@ def attention(
         The output, (batch..., Sq, heads, V's dim) and contiguous unless it is `out`. With `return_lse` or
         `return_max`, a tuple of it and those, each (batch..., heads, Sq) in float32 (float64 for float64 inputs).
     """
+    heads_first = checks.heads_first(layout)
+    own = None if mask is None else own_mask(mask, q, heads_first)
     shared = Shared(
         causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic,
         score, return_max, indices, index_block,
     )  # fmt: skip
-    form = _HEADS_FIRST if checks.heads_first(layout) else _TOKENS_FIRST
-    result, lse, largest = form.attend(q, k, v, shared, backend, q_lengths, kv_lengths, kv_starts, mask, bias, out)
+    form = _HEADS_FIRST if heads_first else _TOKENS_FIRST
+    result, lse, largest = form.attend(q, k, v, shared, backend, q_lengths, kv_lengths, kv_starts, own, bias, out)
     out = result if out is None else route.deliver(result, out)
     return out if lse is largest is None else (out, *[x for x in (lse, largest) if x is not None])
 
@@ -122,19 +125,19 @@ def attention_varlen(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    indices: Tensor | None = None,
-    index_block: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
-    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
-    return_max: bool = False,
     deterministic: bool | None = None,
+    score: Score | None = None,
+    return_max: bool = False,
+    indices: Tensor | None = None,
+    index_block: int = 1,
     backend: str | None = None,
 ) -> Any:
     """Attention within each of several sequences that lie end to end. The other options are those of `attention`.
@@ -191,21 +194,21 @@ def attention_with_cache(
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
-    indices: Tensor | None = None,
-    index_block: int = 1,
     mask: Tensor | Mask | BlockMask | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
-    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     descale: Descale | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
-    return_max: bool = False,
     deterministic: bool | None = None,
+    score: Score | None = None,
+    return_max: bool = False,
+    indices: Tensor | None = None,
+    index_block: int = 1,
     backend: str | None = None,
 ) -> Any:
     """Append k and v to a cache in place, then attend to it. The other options are those of `attention`.
@@ -229,6 +232,7 @@ def attention_with_cache(
     Returns:
         What `attention` returns.
     """
+    own = None if mask is None else own_mask(mask, q, heads_first=False)
     shared = Shared(
         causal, window, q_offset, scale, softcap, alibi_slopes, sinks, dropout, descale, return_lse, deterministic,
         score, return_max, indices, index_block,
@@ -239,7 +243,7 @@ def attention_with_cache(
         "v": v,
         "block_table": block_table,
         "kv_starts": kv_starts,
-        "mask": mask,
+        "mask": own,
         "bias": bias,
         "tree_mask": tree_mask,
     }
@@ -283,13 +287,14 @@ def explain(*tensors: Tensor, **options: Any) -> dispatch.Explanation:
     call.apply_defaults()
     given = call.arguments
     backend, shared = given.pop("backend"), Shared(*(given.pop(name) for name in Shared._fields))
-    out = given.pop("out")
+    out, heads_first = given.pop("out"), checks.heads_first(given.pop("layout", "bshd"))
+    if given.get("mask") is not None:
+        given["mask"] = own_mask(given["mask"], given["q"], heads_first)
     if cached:
         problem = caches.cached(**given, shared=shared)[0]
     elif packed:
         problem = problems.packed(**given, shared=shared)
     else:
-        heads_first = checks.heads_first(given.pop("layout"))
         axes = HEADS_FIRST if heads_first else CANONICAL
         problem = problems.dense(**given, shared=shared, axes=axes, heads_first=heads_first)
     if out is not None:

@@ -17,6 +17,7 @@ from undivided.backends import dispatch
 from undivided.core import checks, value_checks
 from undivided.core.axes import Axes
 from undivided.core.problem import Append, Problem, Rotation
+from undivided.masks import Mask
 from undivided.ops import appends, route, wrappers
 from undivided.ops.passes import Results
 
@@ -44,7 +45,7 @@ class Dense:
         q_lengths: Tensor | None = None,
         kv_lengths: Tensor | None = None,
         kv_starts: Tensor | None = None,
-        mask: Any = None,
+        mask: Tensor | Mask | None = None,
         bias: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Results:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from undivided.core import checks, torch_internals
+from undivided.core.checks import MAX_POSITION
 from undivided.scores import tracing
 
 # Dynamo guards on a number, where it would take two closures of one function for the same.
@@ -78,8 +79,10 @@ def relative(table: Tensor, zero: int) -> Score:
     """
     if checks.tensor("table", table, checks.FLOATS).ndim != 2:
         raise ValueError(f"table must have shape (heads, n), got {tuple(table.shape)}")
+    if abs(zero := checks.integer("zero", zero)) > MAX_POSITION:
+        raise ValueError(f"zero must be between {-MAX_POSITION} and {MAX_POSITION}, got {zero}")
     # As a tensor, so that a new value is no new function.
-    column = torch.full((), checks.integer("zero", zero), dtype=torch.int64, device=table.device)
+    column = torch.full((), zero, dtype=torch.int64, device=table.device)
     return _Relative(_relative(table, column)._program, (table, column))
 
 

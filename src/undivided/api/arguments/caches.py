@@ -5,7 +5,7 @@ from torch import Tensor
 
 from undivided.api.arguments import problems
 from undivided.api.arguments.shared import Shared, factors, with_options
-from undivided.api.arguments.tensors import own_mask, per_score, per_sequence, table, tree
+from undivided.api.arguments.tensors import per_score, per_sequence, table, tree
 from undivided.core import checks
 from undivided.core.axes import CANONICAL
 from undivided.core.checks import FLOATS, INPUTS, INTEGERS
@@ -51,7 +51,6 @@ def cached(
     if tree_mask is not None:
         tensors["tree_mask"] = tree(tree_mask, q)
     if mask is not None or bias is not None:
-        mask = None if mask is None else own_mask(mask, batch, q.shape[2])
         tensors |= per_score(mask, bias, (*batch, q.shape[2], q.shape[1], seq_k), device)
     problem = with_options(shared, q, k_cache, v_cache, CANONICAL, False, batch, tensors)
 

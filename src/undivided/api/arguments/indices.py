@@ -1,5 +1,6 @@
 """Checks `indices` and `index_block`."""
 
+import operator
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -29,4 +30,4 @@ def block(value: object, has_indices: bool) -> int:
         raise ValueError(f"index_block must be between 1 and {MAX_POSITION}, got {size}")
     if size != 1 and not has_indices:
         raise ValueError(f"index_block must be 1 without indices, got {size}")
-    return size.__index__()  # a tracer must fix it
+    return operator.index(size)  # which makes a tracer fix it, as the operator's description needs

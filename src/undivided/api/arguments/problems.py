@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from undivided.api.arguments.shared import Shared, with_options
-from undivided.api.arguments.tensors import int32, own_mask, per_score, per_sequence, table, tree
+from undivided.api.arguments.tensors import int32, per_score, per_sequence, table, tree
 from undivided.core import checks
 from undivided.core.axes import CANONICAL, Axes, canonical_entries
 from undivided.core.checks import INTEGERS
@@ -55,7 +55,6 @@ def dense(
     if kv_starts is not None:
         fields["kv_starts"] = per_sequence("kv_starts", kv_starts, batch, q.device)
     if mask is not None or bias is not None:
-        mask = None if mask is None else own_mask(mask, batch, of_q[2])
         fields |= per_score(mask, bias, (*batch, of_q[2], of_q[1], of_k[1]), q.device)
     problem = with_options(shared, q, k, v, axes, heads_first, batch, fields)
     return attach(mask, problem, batch) if isinstance(mask, Mask) else problem

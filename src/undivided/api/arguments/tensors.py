@@ -50,15 +50,18 @@ def int32(value: Tensor) -> Tensor:
     return value.contiguous()
 
 
-def own_mask(mask: Any, batch: tuple[int, ...], heads: int) -> Any:
-    """A Mask in place of FlexAttention's BlockMask, which nobody has before its module is imported."""
+def own_mask(mask: Any, q: Tensor, heads_first: bool) -> Any:
+    """A Mask in place of FlexAttention's BlockMask, which nobody has before its module is imported.
+
+    That breaks a compiled graph, so it comes first in a call: torch 2.11 cannot resume among the checks.
+    """
     if isinstance(mask, (Tensor, Mask)) or (flex := sys.modules.get("torch.nn.attention.flex_attention")) is None:
         return mask
-    if not isinstance(mask, flex.BlockMask):
+    if not isinstance(mask, flex.BlockMask) or checks.plain("q", q).ndim < 4:  # the checks will say what is wrong
         return mask
     from undivided.masks import block_masks
 
-    return block_masks.converted(mask, batch, heads)
+    return block_masks.converted(mask, tuple(q.shape[:-3]), q.shape[-3 if heads_first else -2])
 
 
 def per_score(
