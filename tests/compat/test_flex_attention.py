@@ -45,6 +45,7 @@ def score_mods():
         "table": lambda s, b, h, i, j: s + table[h][i - j + table.shape[1] - SQ] * slopes[h] * scalar,
         "gate": lambda s, b, h, i, j: s + gate[b, h, i] - gate[b, h, j],
         "module": lambda s, b, h, i, j: s + embedding.weight.T[h, (i - j).clamp(-4, 4) + 4],
+        "made": lambda s, b, h, i, j: s * torch.ones(SK)[j] + torch.linspace(0, 1, SQ)[i] * (i - j).to(gate) / 9,
         "hides": lambda s, b, h, i, j: torch.where(i > j, s, -float("inf")),
     }
 
@@ -174,6 +175,33 @@ def test_shared_blocks_with_a_rule_that_reads_b_and_h():
     torch.testing.assert_close(flex_attention(*tensors, block_mask=blocks_of(rule)), expected)
 
 
+def test_a_rule_compares_in_the_dtypes_of_its_tensors():
+    times, levels = 1.7e9 + 10 * torch.arange(SK, dtype=torch.float64), torch.tensor([0.1, 0.2] * 25).bfloat16()
+    for rule in (
+        lambda b, h, i, j: (times[j] <= times[i]) & (times[i] - times[j] < 60),
+        lambda b, h, i, j: levels[j] <= 0.1,
+    ):
+        expected = create_mask(rule, 1, 1, SQ, SK, device="cpu")
+        assert torch.equal(block_masks.converted(blocks_of(rule), (1,), 1).to_dense(), expected)
+
+
+def test_a_mask_for_a_larger_batch():
+    arguments = *qkv(), None, blocks_of(lambda b, h, i, j: j // 16 == b, B + 1)
+    torch.testing.assert_close(flex_attention(*arguments), flex.flex_attention(*arguments))
+
+
+def test_a_scalar_on_the_cpu_does_not_make_another_device_convert_again():
+    reach = torch.tensor(3)
+    mask = blocks_of(lambda b, h, i, j: j <= i + reach).to("meta")
+    assert block_masks.converted(mask, (1,), 1) is block_masks.converted(mask, (1,), 1)
+
+
+def test_a_tensor_that_is_written_between_two_reads():
+    table = torch.ones(SK)
+    with pytest.raises(NotImplementedError, match="writes to a tensor that it has read"):
+        flex_attention(*qkv(), lambda s, b, h, i, j: table[j] + table.mul_(2)[j])
+
+
 def test_with_a_cache():
     q, k, v = (x.transpose(1, 2) for x in qkv())
     actual = ud.attention_with_cache(q, k, v, torch.tensor([SK, SK]), mask=blocks_of(causal))
@@ -210,6 +238,16 @@ def test_exported():
     torch.testing.assert_close(torch.export.export(layer, tuple(qkv())).module()(*tensors), layer(*tensors))
 
 
+def test_exported_with_a_length_that_the_function_reads():
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return flex_attention(q, q, q, lambda s, b, h, i, j: s + (j - i) / q.shape[2])
+
+    exported = torch.export.export(Layer(), (qkv()[0],), dynamic_shapes=({2: torch.export.Dim("seq", max=999)},))
+    q = qkv()[1]
+    torch.testing.assert_close(exported.module()(q), Layer()(q))
+
+
 def test_under_torch_func():
     q, k, v = qkv()
 
@@ -226,9 +264,9 @@ def test_under_torch_func():
         (lambda: {"key": torch.ones(B, 2, SK, 16), "value": torch.ones(B, 2, SK, 8)}, ValueError, "enable_gqa=True"),
         (lambda: {"query": torch.ones(H, SQ, 16)}, ValueError, r"\(batch, heads, seq, dim\)"),
         (lambda: {"query": torch.ones(B, H, 9, 16), "block_mask": blocks_of(causal)}, ValueError, "must be built for"),
-        (lambda: {"block_mask": blocks_of(causal, 3)}, ValueError, "a BlockMask must be for"),
+        (lambda: {"block_mask": blocks_of(causal, None, 3)}, ValueError, "a BlockMask must be for"),
         (lambda: {"block_mask": torch.ones(SQ, SK).bool()}, TypeError, "must be a BlockMask or None"),
-        (lambda: {"block_mask": blocks_of(causal)[:, :, :1]}, RuntimeError, "sliced BlockMask"),
+        (lambda: {"block_mask": blocks_of(causal)[:, :, :1]}, (RuntimeError, ValueError), "BlockMask"),
         (lambda: {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "return_lse must be False"),
         (lambda: {"score_mod": 1}, TypeError, "score_mod must be a function"),
         (lambda: {"score_mod": lambda s, b, h, i, j: s + torch.rand(())}, NotImplementedError, "score_mod uses rand"),

@@ -6,10 +6,12 @@ import pickle
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import undivided as ud
 from undivided.core import programs
@@ -71,7 +73,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_program_computes_what_its_function_does(name):
     inputs, tensors = arguments(), (torch.randn(3, 5, dtype=FP64), torch.randint(3, (5,), dtype=torch.int32))
-    expected = torch.vmap(lambda *pair: pair[0] * 0 + FUNCTIONS[name](*pair, *tensors))(*(x.flatten() for x in inputs))
+    pairs = zip(*(x.flatten() for x in inputs), strict=True)
+    expected = torch.stack([pair[0] * 0 + FUNCTIONS[name](*pair, *tensors) for pair in pairs])
     torch.testing.assert_close(evaluated(FUNCTIONS[name], inputs, *tensors).flatten(), expected, rtol=1e-12, atol=1e-12)
 
 
@@ -87,6 +90,12 @@ def test_floats_have_the_dtype_of_the_scores():
     p, j = inputs[3:]
     actual = evaluated(lambda s, b, h, p, j, x: p / 3 + (x[p] - x[j]), inputs, x)
     assert torch.equal(actual, p.double() / 3 + (x.double()[p] - x.double()[j]))
+
+
+def test_float64_is_kept_under_scores_in_float32():
+    inputs, times = arguments(torch.float32), 1.7e9 + torch.arange(5, dtype=FP64)
+    actual = evaluated(lambda s, b, h, p, j, times: times[p] - times[j], inputs, times)
+    assert torch.equal(actual, (inputs[3] - inputs[4]).float())
 
 
 def test_detach_stops_a_gradient():
@@ -143,6 +152,15 @@ def test_random_expressions(seed, backend):
     torch.testing.assert_close((actual, next(gradients)), (expected, next(gradients)))
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def scripted(score):
+    return torch.jit.CompilationUnit("def cap(x):\n    return x.tanh()\n").cap(score)
+
+
 CLOSED_OVER = torch.ones(3)
 BRANCH = TypeError, "needs the value of a tensor or a size in Python"
 
@@ -167,9 +185,9 @@ BRANCH = TypeError, "needs the value of a tensor or a size in Python"
         (lambda s, b, h, p, j, x: (s * 1j).real, NotImplementedError, "uses torch.complex64"),
         (lambda s, b, h, p, j, x: s + torch.arange(3)[h], NotImplementedError, "uses arange"),
         (lambda s, b, h, p, j, x: s + torch.tensor([1, 2])[h], NotImplementedError, "cannot make a tensor with axes"),
-        (lambda s, b, h, p, j, x: s + x[h], NotImplementedError, "applies add to a tensor with axes"),
-        (lambda s, b, h, p, j, x: s + x.exp()[h, j], NotImplementedError, "applies exp to a tensor with axes"),
-        (lambda s, b, h, p, j, x: s + len(x), NotImplementedError, "applies __len__"),
+        (lambda s, b, h, p, j, x: s + x[h], NotImplementedError, "calls add on a tensor with axes"),
+        (lambda s, b, h, p, j, x: s + x.exp()[h, j], NotImplementedError, "calls exp on a tensor with axes"),
+        (lambda s, b, h, p, j, x: s + len(x), NotImplementedError, "calls __len__ on a tensor with axes"),
         (lambda s, b, h, p, j, x: s + x[h, j, p], IndexError, "3 indices to a tensor of 2 axes"),
         (lambda s, b, h, p, j, x: s + x[:, j], NotImplementedError, "only with integers, got slice"),
         (lambda s, b, h, p, j, x: s + x[h, s], NotImplementedError, "only with integers, got torch.float32"),
@@ -177,6 +195,10 @@ BRANCH = TypeError, "needs the value of a tensor or a size in Python"
         (lambda s, b, h, p, j, x: s + CLOSED_OVER[h], TypeError, r"closes over a tensor of shape \(3,\).*pass it"),
         (lambda s, b, h, p, j, x: s * CLOSED_OVER.sum(), TypeError, "closes over a tensor"),
         (lambda s, b, h, p, j, x: torch.no_grad()(torch.sin)(s), NotImplementedError, "use detach"),
+        (lambda s, b, h, p, j, x: StraightThrough.apply(s), NotImplementedError, "uses an autograd.Function"),
+        (lambda s, b, h, p, j, x: scripted(s), RuntimeError, "runs aten.tanh.default in TorchScript"),
+        (lambda s, b, h, p, j, x: s.detach().add_(j) + s, NotImplementedError, "shares memory through detach"),
+        (lambda s, b, h, p, j, x: setattr(s, "data", s * 2), NotImplementedError, "an assignment to data"),
         (lambda s, b, h, p, j, x: x[h], TypeError, "one number for its one pair, got shape"),
         (lambda s, b, h, p, j, x: (s, s), TypeError, "one number for its one pair, got tuple"),
         (lambda s, b, h, p, j, x: None, TypeError, "got NoneType"),
@@ -194,7 +216,7 @@ def test_a_function_may_not_write_to_its_tensors():
         x[h] = score
         return score
 
-    with pytest.raises(NotImplementedError, match="applies __setitem__"):
+    with pytest.raises(NotImplementedError, match="calls __setitem__ on a tensor with axes"):
         ud.scores.function(writes)(torch.ones(3))
 
 
@@ -241,6 +263,29 @@ def test_a_function_behaves_as_one():
     assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice the score.")
     assert copy.deepcopy(doubled) is doubled
     assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor, self.function = factor, ud.scores.function(self.scale)
+
+    def scale(self, score, b, h, p, j):
+        return score * self.factor
+
+
+def test_a_method_follows_the_copy_of_its_object():
+    for copied in (copy.deepcopy(Scaled(2)), pickle.loads(pickle.dumps(Scaled(2)))):
+        copied.factor = 3
+        assert copied.function()._program == Scaled(3).function()._program
+
+
+def test_threads_leave_no_mode_behind():
+    def trace(_):
+        return ud.scores.function(FUNCTIONS["functions"])(torch.ones(1), torch.ones(1))._program
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(trace, range(200)))) == 1
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_tracing_does_not_load_dynamo():

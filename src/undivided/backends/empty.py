@@ -28,4 +28,4 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
     bias, sinks = (None if t is None else torch.zeros_like(t) for t in (problem.bias, problem.sinks))
     if sinks is not None and d_lse is not None:
         sinks += d_lse.sum((0, 2))
-    return Gradients(q, k, v, bias, sinks, score_functions.zero_gradients(problem))
+    return Gradients(q, k, v, bias, sinks, score_functions.gradients(problem, score_functions.zero_sums(problem)))

@@ -70,6 +70,6 @@ def _score(score_mod: Callable[..., Tensor], device: torch.device) -> Score | No
     """None if it returns the score as it is. Each call traces it, to see what it closes over by now."""
     if not callable(score_mod):
         raise TypeError(f"score_mod must be a function or None, got {type(score_mod).__name__}")
-    program, tensors = tracing.of_closure("score_mod", score_mod, device, wants_floats=True)
+    program, tensors = tracing.of_closure("score_mod", score_mod, device, is_score=True)
     is_identity = len(programs.steps_of(program)) == 1 and programs.reads(program, 0)
-    return None if is_identity else Score(program, tensors)
+    return None if is_identity else Score(program, tracing.moved(tensors, device))

@@ -2,13 +2,13 @@
 
 Exported programs store the text, so its form may only grow. It is a JSON list of steps `[op, args, kwargs, dtype]`.
 Values 0 to 4 are the score, b, h, p and j. Each step makes the next value, and the last is the result. An argument
-`[n]` means value n. The dtype "float" is that of the scores.
+`[n]` means value n. The dtype is that of the step's value: "float" for that of the scores, or PyTorch's name for it.
 
 op          args
 load        the number of a tensor, and an index for each of its axes
 size        the number of a tensor, and an axis
 constant    a number
-cast        a value. A 16-bit dtype rounds it, and gives "float" again
+cast        a value
 detach      a value
 add.Tensor  and so on: those of that pointwise ATen operator
 """
@@ -108,7 +108,7 @@ def evaluate(program: str, inputs: Sequence[Tensor], tensors: Sequence[Tensor], 
         elif step.op == "constant":
             result = constant(args[0], dtype)
         elif step.op == "cast":
-            result = args[0].to(dtype).to(floats if dtype.is_floating_point else dtype)
+            result = args[0].to(dtype)
         elif step.op == "detach":
             result = args[0].detach()
         else:
@@ -135,8 +135,8 @@ def _valid_index(index: Tensor, size: int) -> Tensor:
 def _apply(op: str, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Tensor:
     if dtype.is_floating_point:
         # Left to itself, PyTorch would turn integers into its default dtype.
-        if not any(isinstance(x, Tensor) and x.is_floating_point() for x in args):
-            args = [x.to(dtype) if isinstance(x, Tensor) else x for x in args]
+        has_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in args)
+        args = [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() == has_floats else x for x in args]
     elif op.startswith(_DIVISIONS) and isinstance(args[1], Tensor):
         args[1] = args[1].masked_fill(args[1] == 0, 1)  # a CPU would raise, even for a pair that is hidden
     return operator_named(op)(*args, **kwargs).to(dtype)

@@ -19,13 +19,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 are_transforms_active = torch._C._are_functorch_transforms_active
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 DisableAutocast = torch._C._DisableAutocast
 sdpa = torch._C._nn.scaled_dot_product_attention  # whatever has been assigned to its public name
 # Runs a function, or each step of a generator, in a new context manager, as `@torch.no_grad()` does.
 decorate: Any = context_decorator
 leaves = _pytree.tree_leaves
-map_tensors: Any = functools.partial(_pytree.tree_map_only, Tensor)
+map_only: Any = _pytree.tree_map_only
 scoped_library = torch.library._scoped_library
 cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -122,11 +123,20 @@ def unobserved() -> Iterator[None]:
 
 
 class dispatching_to(_python_dispatch.TorchDispatchMode):  # noqa: N801  (as PyTorch names its context managers)
-    """Gives a function each ATen operator, with its arguments, to run."""
+    """Gives a function each ATen operator, with its arguments, to run.
+
+    An ordinary mode saves and restores flags of the whole process, which two threads would leave set.
+    """
 
     def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
         self._run = run
+
+    def __enter__(self) -> None:
+        _python_dispatch._push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        _python_dispatch._pop_mode()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -44,9 +44,9 @@ _kept: weakref.WeakKeyDictionary[BlockMask, tuple[Hashable, list[_Seen], Mask]] 
 def converted(block_mask: BlockMask, batch: tuple[int, ...], heads: int) -> Mask:
     """For a call with these batch axes and heads. Each call traces `mask_mod`, to see what it closes over by now."""
     device, mask_mod = block_mask.kv_indices.device, block_mask.mask_mod
-    program, tensors = tracing.of_closure("mask_mod", lambda _, *pair: mask_mod(*pair), device, wants_floats=False)
+    program, tensors = tracing.of_closure("mask_mod", lambda _, *pair: mask_mod(*pair), device, is_score=False)
     own_batch, own_heads = (1, 1, *block_mask.shape[:-2])[-2:]
-    if own_batch not in (1, math.prod(batch)) or own_heads not in (1, heads) or len(block_mask.shape) > 4:
+    if 1 < own_batch < math.prod(batch) or own_heads not in (1, heads) or len(block_mask.shape) > 4:
         raise ValueError(
             f"a BlockMask must be for (batch, heads) = {(*batch, heads)} or 1, got {block_mask.shape[:-2]}"
         )
@@ -75,11 +75,11 @@ def _built(block_mask: BlockMask, program: str, tensors: tuple[Tensor, ...], out
     full = None
     if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
         full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, shape)
-    no_score = torch.zeros((1, 1, 1, 1), dtype=torch.float32, device=device)
+    no_score, tensors = torch.zeros((1, 1, 1, 1), device=device), tracing.moved(tensors, device)
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         def of_pairs(blocks: Tensor) -> Tensor:
-            return blocks.index_select(2, i.flatten() // rows).index_select(3, j.flatten() // keys)
+            return blocks[: outer[0]].index_select(2, i.flatten() // rows).index_select(3, j.flatten() // keys)
 
         seen = of_pairs(partial) & programs.evaluate(program, (no_score, b, h, i, j), tensors)
         return seen if full is None else seen | of_pairs(full)

@@ -1,7 +1,10 @@
 """The Score value, and the functions that make one."""
 
+import contextlib
 import functools
 import itertools
+import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -48,8 +51,11 @@ class _Function:
         _functions[number] = self
 
     def __reduce__(self) -> tuple[Any, ...] | str:
-        """By name, as for any function. A copy would have the key of the original."""
-        return getattr(self, "__qualname__", None) or (function, (self.fn,))
+        """By name if it has taken that of `fn`, as a decorator's result does. No copy may have this one's key."""
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name := self.fn.__qualname__)(sys.modules[self.fn.__module__]) is self:
+                return name
+        return function, (self.fn,)
 
     def __call__(self, *tensors: Tensor) -> Score:
         for index, x in enumerate(tensors):

@@ -124,7 +124,7 @@ def _forward_band(problem: Problem, bounds: Bounds, band: Tile, tiles: Iterable[
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     with torch.no_grad(), without_autocast(d_out.device):
-        of_score = score_functions.zero_gradients(problem, problem.lse_dtype)
+        of_score = score_functions.zero_sums(problem)
         if _runs_in_groups(problem):
             gradients = groups.backward(
                 problem,
@@ -135,8 +135,7 @@ def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | No
             )
         else:
             gradients = _backward(problem, find_bounds(problem), of_score, result, d_out, d_lse)
-        pairs = zip(of_score, problem.score_tensors or (), strict=True)
-        of_score = tuple(None if total is None else total.to(x.dtype) for total, x in pairs)
+        of_score = score_functions.gradients(problem, of_score)
         return gradients._replace(sinks=_sinks_gradient(problem, result, d_out, d_lse), score=of_score)
 
 

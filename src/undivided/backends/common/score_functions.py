@@ -27,7 +27,7 @@ def apply(problem: Problem, scores: Tensor, where: Sequence[Tensor], hidden: Ten
 
     def read(number: int, indices: tuple[Tensor, ...]) -> Tensor:
         x = tensors[number]
-        return guarded(scattering.take(x.to(scores.dtype), indices)) if x.is_floating_point() else x[indices]
+        return guarded(scattering.take(_widened(x, scores.dtype), indices)) if x.is_floating_point() else x[indices]
 
     if torch.is_grad_enabled():
         result = programs.evaluate(program, (guarded(scores), *where), tensors, read)
@@ -51,7 +51,7 @@ def with_pull_back(
             if (total := sums[number]) is None:
                 return tensors[number].detach()[indices]
             loads.append((total, indices))
-            return tensors[number].detach()[indices].to(scores.dtype) + zeros[len(loads) - 1]
+            return _widened(tensors[number].detach()[indices], scores.dtype) + zeros[len(loads) - 1]
 
         return programs.evaluate(program, (scores, *where), tensors, read).expand_as(scores)
 
@@ -70,7 +70,16 @@ def with_pull_back(
     return result.masked_fill(unseen, -torch.inf), pull_back
 
 
-def zero_gradients(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor | None, ...]:
-    """For those of its tensors that require one."""
+def zero_sums(problem: Problem) -> tuple[Tensor | None, ...]:
+    """For the gradient of each of its tensors that requires one."""
     tensors = problem.score_tensors or ()
-    return tuple(x.new_zeros(x.shape, dtype=dtype) if x.requires_grad else None for x in tensors)
+    return tuple(_widened(x.new_zeros(x.shape), problem.lse_dtype) if x.requires_grad else None for x in tensors)
+
+
+def gradients(problem: Problem, sums: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    pairs = zip(sums, problem.score_tensors or (), strict=True)
+    return tuple(None if total is None else total.to(x.dtype) for total, x in pairs)
+
+
+def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, dtype))
