@@ -29,15 +29,16 @@ class UndividedBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         cuts = vllm_config.scheduler_config.enable_chunked_prefill or vllm_config.cache_config.enable_prefix_caching
         if envs.VLLM_BATCH_INVARIANT and cuts:
             raise ValueError(
-                "with VLLM_BATCH_INVARIANT, UNDIVIDED needs --no-enable-chunked-prefill and --no-enable-prefix-caching: "
-                "its rounding depends on where a prompt is cut, and under those two that depends on other requests"
+                "with VLLM_BATCH_INVARIANT, UNDIVIDED needs --no-enable-chunked-prefill and "
+                "--no-enable-prefix-caching: its rounding depends on where a prompt is cut, "
+                "and under those two that depends on other requests"
             )
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         return describe(common_attn_metadata)
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
-        pass
+        """A step holds nothing that is derived from the runner's tensors."""
 
 
 class UndividedBackend(Support, AttentionBackend):  # type: ignore[misc]

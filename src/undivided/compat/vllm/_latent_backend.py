@@ -53,7 +53,7 @@ class UndividedMLABuilder(MLACommonMetadataBuilder):  # type: ignore[misc]
         return Decodes(query_start_loc_device, seq_lens_device, block_table_tensor, int(max_query_len))
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
-        pass
+        """`Decodes` holds nothing that is derived from the runner's tensors."""
 
 
 class UndividedMLABackend(Support, MLACommonBackend):  # type: ignore[misc]
@@ -70,7 +70,7 @@ class UndividedMLABackend(Support, MLACommonBackend):  # type: ignore[misc]
         return UndividedMLABuilder
 
 
-class UndividedMLAPrefillBackend(Projected, MLAPrefillBackend):  # type: ignore[misc]
+class UndividedPrefillBackend(Projected, MLAPrefillBackend):  # type: ignore[misc]
     supported_dtypes = Support.supported_dtypes
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

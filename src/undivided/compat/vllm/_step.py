@@ -25,7 +25,8 @@ def describe(common: Any) -> Step:
     """From vLLM's `CommonAttentionMetadata`."""
     if isinstance(common.causal, Tensor):
         raise NotImplementedError(
-            "UNDIVIDED takes one value of causal for a batch, got one for each request; choose another attention back end"
+            "UNDIVIDED takes one value of causal for a batch, got one for each request; "
+            "choose another attention back end"
         )
     if common.mm_req_doc_ranges and any(common.mm_req_doc_ranges.values()):
         raise NotImplementedError(
