@@ -11,8 +11,8 @@ import undivided as ud
 from undivided.compat.vllm._step import Step
 from undivided.core.fp8 import FP8
 
-# By vLLM's name. "auto" is the model's own.
-CACHE_DTYPES = {"auto": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": FP8, "fp8_e4m3": FP8}
+FP8_CACHES = ("fp8", "fp8_e4m3")
+CACHE_DTYPES = ("auto", "float16", "bfloat16", *FP8_CACHES)  # vLLM sees to it that the first three are the model's own
 ENCODERS = ("encoder", "encoder_only")  # the types of layer that have no cache
 
 
@@ -47,7 +47,7 @@ class Layer:
         self._window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         self._is_encoder = attn_type in ENCODERS
         self._writes = not self._is_encoder and kv_sharing_target_layer_name is None
-        self._is_fp8 = CACHE_DTYPES[kv_cache_dtype] is FP8
+        self._is_fp8 = kv_cache_dtype in FP8_CACHES
         # Weak, because vLLM frees the cache that it measures its graphs with before it allocates the real one.
         self._views = WeakIdKeyDictionary()
 

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import MultipleOf
 
-from undivided.compat.vllm._layer import CACHE_DTYPES
-from undivided.core.fp8 import FP8
+from undivided.compat.vllm._layer import CACHE_DTYPES, FP8_CACHES
 
 
 class Support:
@@ -32,7 +31,6 @@ class Support:
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
     ) -> str | None:
-        stored = CACHE_DTYPES.get(kv_cache_dtype or "auto")
-        if stored is FP8:
-            return "an FP8 cache needs a model in float16 or bfloat16" if dtype is torch.float32 else None
-        return None if stored in (None, dtype) else f"a cache in {kv_cache_dtype} needs a model of that dtype"
+        if kv_cache_dtype in FP8_CACHES and dtype is torch.float32:
+            return "an FP8 cache needs a model in float16 or bfloat16"
+        return None
