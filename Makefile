@@ -5,7 +5,7 @@ READY := .venv/ready
 # The oldest release that the package declares, and whichever is the newest.
 TORCHES ?= torch==2.9.0 torch
 
-.PHONY: run test lint matrix test-torches test-older-cards sanitize sweep-models
+.PHONY: run test lint matrix test-torches test-older-cards test-vllm sanitize sweep-models
 
 run: $(READY)
 	$(BIN)/undivided bench $(ARGS)
@@ -32,6 +32,10 @@ test-torches: $(READY)
 		$(BIN)/python tools/environments.py $$torch -m pytest -m "not gpu" --numprocesses auto --maxprocesses 8 $(ARGS) \
 			|| exit; \
 	done
+
+# vLLM's wheel asks for gigabytes of CUDA packages and for another torch, none of which the CPU needs.
+test-vllm: $(READY)
+	$(BIN)/python tools/environments.py "--no-deps -r tests/engines/vllm.txt" -m pytest tests/engines $(ARGS)
 
 matrix: $(READY)
 	$(BIN)/python tools/matrix.py $(ARGS)

@@ -15,19 +15,22 @@ FOLDER = Path(__file__).resolve().parents[1] / "build" / "environments"
 
 
 def python_with(*requirements: str) -> str:
-    """The interpreter. The packages are installed at the first request; delete the folder to get newer ones."""
+    """The interpreter. The packages are installed at the first request; delete the folder to get newer ones.
+
+    The requirements are arguments of `pip install`. If one names a file, a change to it makes a new installation.
+    """
     folder = FOLDER / re.sub(r"[^\w.]+", "-", " ".join(requirements)).strip("-.")
-    builder = venv.EnvBuilder()
-    python = builder.ensure_directories(folder).env_exe
-    if not (ready := folder / "ready").exists():
-        builder.create(folder)
+    listed = "".join(path.read_text("utf-8") for path in map(Path, requirements) if path.is_file())
+    python = venv.EnvBuilder().ensure_directories(folder).env_exe
+    if not (ready := folder / "ready").exists() or ready.read_text("utf-8") != listed:
+        venv.EnvBuilder(clear=True).create(folder)
         # Before the present packages can be seen, or pip would be content with those.
         subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", *requirements], check=True)
         ask = [python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
         packages = Path(subprocess.check_output(ask, text=True).strip())
         lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
         (packages / "underneath.pth").write_text("".join(lines), encoding="utf-8")
-        ready.touch()
+        ready.write_text(listed, encoding="utf-8")
     return python
 
 
