@@ -196,7 +196,7 @@ BRANCH = TypeError, "needs the value of a tensor or a size in Python"
         (lambda s, b, h, p, j, x: s * CLOSED_OVER.sum(), TypeError, "closes over a tensor"),
         (lambda s, b, h, p, j, x: torch.no_grad()(torch.sin)(s), NotImplementedError, "use detach"),
         (lambda s, b, h, p, j, x: StraightThrough.apply(s), NotImplementedError, "uses an autograd.Function"),
-        (lambda s, b, h, p, j, x: scripted(s), RuntimeError, "runs aten.tanh.default in TorchScript"),
+        (lambda s, b, h, p, j, x: scripted(s), NotImplementedError, "runs aten.tanh.default in TorchScript"),
         (lambda s, b, h, p, j, x: s.detach().add_(j) + s, NotImplementedError, "shares memory through detach"),
         (lambda s, b, h, p, j, x: setattr(s, "data", s * 2), NotImplementedError, "an assignment to data"),
         (lambda s, b, h, p, j, x: x[h], TypeError, "one number for its one pair, got shape"),

@@ -68,6 +68,7 @@ class _Recorder(TorchFunctionMode):
         # By the id of a stand-in, which is kept so that no other object gets that id.
         self._values: dict[int, tuple[int, Tensor]] = {}
         self._partly_indexed: dict[int, tuple[Tensor, tuple[Any, ...], Tensor]] = {}
+        self._unseen: list[Any] = []
         self._aliased: set[int] = set()
         self._versions: dict[int, int] = {}  # of the tensors, when each was first read
 
@@ -77,6 +78,8 @@ class _Recorder(TorchFunctionMode):
         self._values = {id(x): (number, x) for number, x in enumerate(inputs)}
         with torch_internals.set_forward_grad_enabled(True), torch_internals.dispatching_to(self._watch), self:
             result = fn(*inputs)
+        if self._unseen:
+            raise NotImplementedError(f"{self._name} runs {self._unseen[0]} in TorchScript or C++, which hides it")
         if any(torch_internals.version(self.tensors[number]) != seen for number, seen in self._versions.items()):
             raise NotImplementedError(f"{self._name} writes to a tensor that it has read; make a new one")
         with torch_internals.unobserved():
@@ -136,7 +139,7 @@ class _Recorder(TorchFunctionMode):
     def _watch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gets the operators that pass the function mode by. They would compute with a stand-in's own value."""
         if any(id(x) in self._values or id(x) in self._partly_indexed for x in torch_internals.leaves((args, kwargs))):
-            raise NotImplementedError(f"{self._name} runs {operator} in TorchScript or C++, which cannot be traced")
+            self._unseen.append(operator)  # TorchScript would drop the message of an error
         return operator(*args, **kwargs)
 
     def _record(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
