@@ -12,6 +12,7 @@ from support.calls import build, integers
 from support.cases import BF16, CASES, FP32, FP64, Case, packed
 from support.checking import Prepared
 from support.oracle import assert_identical, problem_of
+from support.running import small_tiles
 from support.spies import LargestTensor
 from support.strategies import ALL_FEATURES, CPU_KINDS, cases
 from support.targets import LSE_GRAD, Target
@@ -23,7 +24,6 @@ BLOCKWISE = Target("cpu", "blockwise")
 EVERYTHING = [case for name, case in CASES if name.startswith("everything") and case.dtype == FP64]
 
 small_cases = cases(CPU_KINDS, ALL_FEATURES, lengths=st.integers(1, 14), most_features=10)
-small_tiles = st.builds(tiles.Shape, st.integers(1, 3), st.integers(2, 6), st.integers(2, 6))
 
 
 def both_passes(problem):

@@ -7,12 +7,11 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-import undivided as ud
 from support.cache_cases import CACHE_CASES
 from support.caches import Stored
 from support.cases import FP64
 from support.strategies import ALL_FEATURES, cases
-from support.targets import DROPOUT_SEED
+from support.targets import DROPOUT_SEED, function_of
 from undivided.backends.blockwise import tiles
 
 # Huge scores would leave no digits to compare.
@@ -52,13 +51,10 @@ def results(call, backend, learned=(), **others):
     leaves = {name: x.detach().requires_grad_(has_gradients) for name, x in call.differentiable_inputs().items()}
     options = call.options | leaves | others | {"return_lse": True, "return_max": True, "backend": backend}
     tensors = [options.pop(name) for name in "qkv"]
-    function = ud.attention_varlen if call.packed else ud.attention
-    if "cache_lengths" in options:
-        function = ud.attention_with_cache
-        options |= {} if call.new is None else dict(zip("kv", call.new, strict=True))
+    options |= {} if call.new is None else dict(zip("kv", call.new, strict=True))
     torch.manual_seed(DROPOUT_SEED)
     with torch.set_grad_enabled(has_gradients):
-        out, lse, largest = function(*tensors, **options)
+        out, lse, largest = function_of(call)(*tensors, **options)
     assert not largest.requires_grad
     if not has_gradients:
         return [out, lse, largest]

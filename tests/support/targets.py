@@ -90,7 +90,7 @@ class Target(NamedTuple):
         if poison:
             poison_free_memory()
         with torch.set_grad_enabled(mode.gradients):
-            returned = _function(call)(*tensors, **options)
+            returned = function_of(call)(*tensors, **options)
             out, lse = returned if mode.lse else (returned, None)
             out = _swap_layout(out, call)
         results = {"out": out, "lse": lse} if mode.lse else {"out": out}
@@ -108,7 +108,7 @@ class Target(NamedTuple):
         """As `run` with the LSE, but `out` gets the output. It has the axes of the call's q."""
         tensors, options = self._arguments(call, LSE, _leaves(call, LSE))
         given = _swap_layout(out, call)
-        returned, lse = _function(call)(*tensors, **options, out=given)
+        returned, lse = function_of(call)(*tensors, **options, out=given)
         assert returned is given
         return {"out": out, "lse": lse}
 
@@ -142,7 +142,7 @@ def _runs_triton(device):
     return from_ampere_on and importlib.util.find_spec("triton") is not None
 
 
-def _function(call):
+def function_of(call):
     if "cache_lengths" in call.options:
         return ud.attention_with_cache
     return ud.attention_varlen if call.packed else ud.attention

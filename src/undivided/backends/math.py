@@ -8,7 +8,7 @@ from torch import Tensor
 
 from undivided.backends.common import dropout, score_functions
 from undivided.backends.common.precision import cast_bias, without_autocast
-from undivided.core import pages, torch_internals
+from undivided.core import index_lists, pages, torch_internals
 from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import EVERY_FEATURE, Spec
 
@@ -135,9 +135,7 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tenso
 
 def _chosen(indices: Tensor, block: int, heads: int, seq_k: int) -> Tensor:
     """(batch, heads, Sq, Sk)."""
-    blocks, entries = (seq_k + block - 1) // block, indices.transpose(1, 2).long()
-    entries = entries.where((entries >= 0) & (entries < blocks), blocks)
-    named = entries.new_zeros((*entries.shape[:3], blocks + 1), dtype=torch.bool).scatter(-1, entries, True)
+    named = index_lists.named(indices.transpose(1, 2), (seq_k + block - 1) // block)
     chosen = named[..., torch.arange(seq_k, device=indices.device) // block]
     return chosen.repeat_interleave(heads // chosen.shape[1], dim=1)
 

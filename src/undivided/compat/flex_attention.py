@@ -47,12 +47,13 @@ def flex_attention(
         key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
 
     wanted = AuxRequest(lse=return_lse) if return_aux is None else return_aux
+    score = None if score_mod is None else _score(score_mod, query.device)
     results = ud.attention(
         query,
         key,
         value,
         layout="bhsd",
-        score=(score := None if score_mod is None else _score(score_mod, query.device)),
+        score=score,
         q_offset=None if score is None else 0,  # q_idx is the row
         mask=block_mask,
         scale=scale,

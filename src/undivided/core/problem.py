@@ -113,7 +113,7 @@ class Problem(NamedTuple):
         return self[:3] + self[4 : _COUNT + 1] + (self.score_tensors or ())
 
     def named_tensors(self) -> dict[str, Any]:
-        return dict(zip((*TENSORS, *score_names(len(self.score_tensors or ()))), self.tensors(), strict=True))
+        return dict(zip(tensor_names(len(self.score_tensors or ())), self.tensors(), strict=True))
 
     def with_tensors(self, named: dict[str, Any]) -> "Problem":
         return Problem.of(self.options, list((self.named_tensors() | named).values()), self.numbers())
@@ -192,6 +192,11 @@ _CONTIGUOUS = frozenset((
 def score_names(count: int) -> tuple[str, ...]:
     """Of the score's tensors, wherever each tensor needs one."""
     return tuple([f"score_{index}" for index in range(count)])
+
+
+def tensor_names(count: int) -> tuple[str, ...]:
+    """Of `Problem.tensors`, for a score with so many."""
+    return *TENSORS, *score_names(count)
 
 
 def as_promised(names: Sequence[str], values: Sequence[Any]) -> list[Any]:

@@ -41,9 +41,10 @@ class Step(NamedTuple):
 
 
 def is_pointwise(operator: Any) -> bool:
-    if operator.namespace != "aten" or (name := operator.__name__.partition(".")[0]) in _UNTAGGED:
-        return operator.namespace == "aten" and not operator.__name__.endswith("out")
-    return torch.Tag.pointwise in operator.tags and not name.endswith("_") and not operator.__name__.endswith("out")
+    name = operator.__name__.partition(".")[0]
+    if operator.namespace != "aten" or operator.__name__.endswith("out"):
+        return False
+    return name in _UNTAGGED or (torch.Tag.pointwise in operator.tags and not name.endswith("_"))
 
 
 def operator_named(name: str) -> Any:

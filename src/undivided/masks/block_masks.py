@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from undivided.core import programs, torch_internals
+from undivided.core import index_lists, programs, torch_internals
 from undivided.masks import constructors
 from undivided.masks.mask import Mask, Site, cache_key
 from undivided.scores import tracing
@@ -93,6 +93,5 @@ def _listed(counts: Tensor, indices: Tensor, shape: tuple[int, int]) -> Tensor:
     if indices.shape[-2] < rows:
         raise ValueError(f"a BlockMask must have {rows} rows of blocks for its seq_lengths, got {indices.shape[-2]}")
     is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    indices = indices.long().where(is_used & (indices >= 0) & (indices < columns), columns)
-    blocks = indices.new_zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool).scatter(-1, indices, True)
-    return blocks[(None,) * (4 - blocks.ndim)][..., :columns]
+    blocks = index_lists.named(indices.where(is_used, -1), columns)
+    return blocks[(None,) * (4 - blocks.ndim)]

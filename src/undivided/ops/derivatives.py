@@ -152,4 +152,5 @@ def _plain_gradients(
         return pull_back(tuple(inputs[name] for name in upstream))[0]
 
     upstream = {"d_out": d_out} if d_lse is None else {"d_out": d_out, "d_lse": d_lse}
-    return function, {name: problem.named_tensors()[name] for name in names} | upstream
+    named = problem.named_tensors()
+    return function, {name: named[name] for name in names} | upstream

@@ -46,7 +46,8 @@ def _pairs(problem: Problem) -> int:
     queries = _lengths(sizes.sequences, sizes.seq_q, problem.cu_seqlens_q, problem.q_lengths)
     keys = _lengths(sizes.sequences, sizes.seq_k, problem.cu_seqlens_k, problem.kv_lengths)
     starts = [0] * sizes.sequences if problem.kv_starts is None else problem.kv_starts.tolist()
-    seen = (min(max(stop - start, 0), problem.most_keys()) for start, stop in zip(starts, keys, strict=True))
+    most = problem.most_keys()
+    seen = (min(max(stop - start, 0), most) for start, stop in zip(starts, keys, strict=True))
     return sum(rows * columns for rows, columns in zip(queries, seen, strict=True))
 
 
@@ -60,6 +61,5 @@ def _most_pairs(problem: Problem) -> int:
     """Every sequence is taken to be as long as it may be."""
     sizes = problem.sizes()
     queries = sizes.batch * sizes.seq_q if problem.max_seqlen_q is None else sizes.sequences * problem.max_seqlen_q
-    return queries * (
-        problem.most_keys() if problem.max_seqlen_k is None else min(problem.max_seqlen_k, problem.most_keys())
-    )
+    most = problem.most_keys()
+    return queries * (most if problem.max_seqlen_k is None else min(problem.max_seqlen_k, most))

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from undivided.core.problem import NUMBERS, TENSORS, Gradients, Options, Problem, score_names
+from undivided.core.problem import NUMBERS, TENSORS, Gradients, Options, Problem, score_names, tensor_names
 
 VERSION = 1  # of the description
 
@@ -81,7 +81,7 @@ class Settings:
 
     def names(self) -> tuple[str, ...]:
         """Of `Problem.tensors`."""
-        return *TENSORS, *score_names(len(self.score_grads))
+        return tensor_names(len(self.score_grads))
 
     def wanted(self) -> dict[str, bool]:
         """For each of `Gradients.flat`."""
@@ -155,7 +155,7 @@ def outline(args: Sequence[Any]) -> list[Any]:
 
 
 def _names(args: Sequence[Any]) -> tuple[str, ...]:
-    return *TENSORS, *score_names(len(_described(args)[1].get("score_grads", ())))
+    return tensor_names(len(_described(args)[1].get("score_grads", ())))
 
 
 _literal = functools.lru_cache(1024)(ast.literal_eval)

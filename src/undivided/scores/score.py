@@ -16,9 +16,10 @@ from undivided.core import checks, torch_internals
 from undivided.core.checks import MAX_POSITION
 from undivided.scores import tracing
 
-# Dynamo guards on a number, where it would take two closures of one function for the same.
+# Dynamo guards on a function's key. It would take two closures of one function for the same,
+# and might make an integer dynamic.
 _numbers = itertools.count()
-_functions: "weakref.WeakValueDictionary[int, _Function]" = weakref.WeakValueDictionary()
+_functions: "weakref.WeakValueDictionary[str, _Function]" = weakref.WeakValueDictionary()
 
 
 class Score:
@@ -46,9 +47,9 @@ def function(fn: Callable[..., Any]) -> Callable[..., Score]:
 class _Function:
     def __init__(self, fn: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.fn, self.key = fn, f"function {(number := next(_numbers))}"
+        self.fn, self.key = fn, str(next(_numbers))
         self.programs: dict[tuple[tuple[torch.dtype, int], ...], str] = {}
-        _functions[number] = self
+        _functions[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """By name if it has taken that of `fn`, as a decorator's result does. No copy may have this one's key."""
@@ -65,7 +66,7 @@ class _Function:
 
 @torch_internals.assume_constant_result
 def _program(key: str, kinds: tuple[tuple[torch.dtype, int], ...]) -> str:
-    owner = _functions[int(key.partition(" ")[2])]
+    owner = _functions[key]
     if (program := owner.programs.get(kinds)) is None:
         program = owner.programs[kinds] = tracing.of_function(owner.fn, kinds)
     return program

@@ -98,7 +98,7 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         tensors = [x for x in torch_internals.leaves((args, kwargs)) if isinstance(x, Tensor)]
-        is_traced = any(id(x) in self._values or id(x) in self._partly_indexed for x in tensors)
+        is_traced = any(map(self._is_stand_in, tensors))
         if name == "_set_grad_enabled":
             raise NotImplementedError(f"{self._name} cannot switch gradients on or off; use detach")
         if self._lifts and not is_traced and (tensors or _makes_a_table(name, args)):
@@ -136,9 +136,12 @@ class _Recorder(TorchFunctionMode):
             self._refuse(name)
         return result
 
+    def _is_stand_in(self, x: object) -> bool:
+        return id(x) in self._values or id(x) in self._partly_indexed
+
     def _watch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gets the operators that pass the function mode by. They would compute with a stand-in's own value."""
-        if any(id(x) in self._values or id(x) in self._partly_indexed for x in torch_internals.leaves((args, kwargs))):
+        if any(map(self._is_stand_in, torch_internals.leaves((args, kwargs)))):
             self._unseen.append(operator)  # TorchScript would drop the message of an error
         return operator(*args, **kwargs)
 

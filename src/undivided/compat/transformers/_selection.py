@@ -6,21 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from undivided.core import index_lists
+
 
 def of_keys(indices: Tensor, seq_k: int, bias: Tensor | None, q: Tensor) -> Tensor:
     """The bias, with -inf at the other keys. `indices` is (batch, Sq, n) or (batch, heads, Sq, n)."""
-    return _hiding(_chosen(indices, seq_k), bias, q)
+    return _hiding(index_lists.named(indices, seq_k), bias, q)
 
 
 def of_blocks(indices: Tensor, size: int, seq_k: int, bias: Tensor | None, q: Tensor) -> Tensor:
-    return _hiding(_chosen(indices, -(-seq_k // size)).repeat_interleave(size, dim=-1)[..., :seq_k], bias, q)
-
-
-def _chosen(indices: Tensor, count: int) -> Tensor:
-    """An index that is out of range, such as -1, chooses nothing."""
-    indices = indices.where((indices >= 0) & (indices < count), count).long()
-    chosen = indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool)
-    return chosen.scatter(-1, indices, True)[..., :count]
+    return _hiding(index_lists.named(indices, -(-seq_k // size)).repeat_interleave(size, dim=-1)[..., :seq_k], bias, q)
 
 
 def _hiding(chosen: Tensor, bias: Tensor | None, q: Tensor) -> Tensor:
