@@ -132,7 +132,8 @@ def test_kernels_under_the_interpreter():
     """In a process of its own, since Triton reads the variable when it is imported."""
     pytest.importorskip("triton")
     folder = Path(__file__).parent
-    tests = [folder / "test_triton_kernels.py", *(f"{folder / 'test_faults.py'}::{name}" for name in FAULTS)]
+    tests = [folder / "test_triton_kernels.py", folder / "test_triton_float32.py"]
+    tests += [f"{folder / 'test_faults.py'}::{name}" for name in FAULTS]
     tests.append(f"{folder.parent / 'api' / 'test_out.py'}::test_interpreted_kernels")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *tests]
     run = subprocess.run(

@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import itertools
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -16,6 +19,7 @@ from support.calls import build
 from support.cases import FP32, Case, packed
 from support.fake_gpu import forget_plans
 from support.targets import GRAD, LSE, LSE_GRAD, OUT, Target
+from support.tf32 import allowing_tf32
 from undivided.backends import dispatch
 from undivided.backends.common import builds
 from undivided.backends.common.builds import Features
@@ -24,6 +28,7 @@ from undivided.core import devices
 pytest.importorskip("triton")
 
 from support.fake_triton import fake_triton
+from undivided.backends.triton import tf32
 
 FAKE = Target("cpu", "triton")
 SIZES = [
@@ -68,6 +73,7 @@ FAMILIES = {
     "packed": lambda: [build(packed(q, k, heads=2), "cpu") for q, k in [((1, 1), (900, 5)), ((70, 0, 9), (5, 70, 0))]],
     "pages": lambda: of_caches(16, fp8="kv") + of_caches(3, fp8="kv"),
     "latent": lambda: of_caches(16, **LATENT) + of_caches(16, **LATENT | {"latent": False}),
+    "float32": lambda: of_each_size(dtype=FP32) + of_each_size(dtype=FP32, dim=128, mask="b1qk"),
     "trees": lambda: [x for tree in "b1" for x in of_caches(16, tree=tree, window=(9, 0))],
 }
 
@@ -271,6 +277,47 @@ def test_precompiled_kernels_serve_every_length_batch_and_layout(architecture):
             out = ud.attention(q.requires_grad_(), k, k, **options)
             torch.autograd.grad(out, q, out)
     assert {x.config for x in gpu.launches} == built
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+def test_float32_kernels_of_either_setting_are_precompiled(architecture, monkeypatch):
+    monkeypatch.setattr(tf32, "_met", set())
+    offered = builds.precompiler("triton").builds(devices.ARCHITECTURES[architecture], [FP32], [(64, 64)], False)
+    with fake_triton(architecture) as gpu:
+        for allowed, case, mode in itertools.product((False, True), SIZES, (OUT, GRAD)):
+            with allowing_tf32(allowed):
+                FAKE.run(build(replace(case, dtype=FP32), "cpu"), mode)
+    assert {x.config for x in gpu.launches} <= {x.compile.args[0] for x in offered}
+
+
+def test_a_backward_launches_the_kernels_of_the_settings_that_forwards_have_met(gpu, monkeypatch):
+    monkeypatch.setattr(tf32, "_met", set())
+    call = build(Case(dtype=FP32), "cpu")
+    FAKE.run(call, OUT)
+    for allowed, backward in ((True, [True] * 2), (False, [False, True] * 2)):
+        gpu.launches.clear()
+        with allowing_tf32(allowed):
+            FAKE.run(call, GRAD)
+        assert [x.config.variant.tf32 for x in gpu.launches] == [allowed, *backward]
+        assert gpu.launches[-1].numbers["back.launches_both"] == (len(backward) > 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "allowed"),
+    [
+        ("pass", False),
+        ("torch.set_float32_matmul_precision('medium')", True),
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'", True),
+        ("torch.backends.fp32_precision = 'tf32'", True),
+        ("torch.backends.cuda.matmul.allow_tf32 = True; torch.backends.cuda.matmul.fp32_precision = 'ieee'", False),
+        ("torch.backends.cuda.matmul.allow_tf32 = True; os.environ['NVIDIA_TF32_OVERRIDE'] = '0'", False),
+    ],
+)
+def test_every_way_to_allow_tf32_is_seen(statement, allowed):
+    """In a process of its own, since a mix of PyTorch's older and newer settings cannot be undone."""
+    code = f"import os, torch; {statement}; from undivided.backends.triton import tf32; print(tf32.is_allowed())"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == str(allowed)
 
 
 def test_kernels_that_differ_are_precompiled_under_different_names():

@@ -69,6 +69,33 @@ def test_latent_loops_that_are_not_pipelined_fit_the_smallest_cards(options):
     )
 
 
+@pytest.mark.parametrize(
+    ("architecture", "options", "product"),
+    [
+        ("sm_80", {}, r"mma\.sync\S*bf16"),
+        ("sm_86", {"bias": torch.float32, "scaled": True}, r"mma\.sync\S*bf16"),
+        ("sm_90", {}, r"wgmma\.mma_async\S*bf16"),
+        ("sm_90", {"tf32": True}, r"wgmma\.mma_async\S*tf32"),
+        ("sm_100", {}, r"mma\.sync\S*bf16"),
+    ],
+)
+def test_float32_runs_on_the_tensor_cores_and_fits(architecture, options, product):
+    variant = Variant(devices.ARCHITECTURES[architecture], torch.float32, 128, 128, **options)
+    for config in (tiles.forward(variant, tiles.ANY_ROWS), tiles.backward(variant, "")[1]):
+        report, compiled = precompile.precompile(config), compiler.build(config)
+        assert report.shared_bytes <= devices.typical(architecture).shared_bytes
+        assert not report.faults
+        assert re.search(product, compiled.asm["ptx"])
+
+
+@pytest.mark.parametrize("tf32", [False, True], ids=["terms", "tf32"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hopper_s_float32_tiles_leave_room_for_a_bias_and_its_gradient(dim, tf32):
+    options = {"bias": torch.float32, "scaled": True, "bits": True, "dropout": True, "tf32": tf32}
+    by_queries = tiles.backward(Variant((9, 0), torch.float32, dim, dim, **options), "qk")[0]
+    assert compiler.build(by_queries).metadata.shared <= devices.typical("sm_90").shared_bytes
+
+
 def config_of(architecture, name, features):
     return build(architecture, name, features).compile.args[0]
 

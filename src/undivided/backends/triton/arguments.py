@@ -112,7 +112,7 @@ class Call:
     k: Annotated[Rows, "Rows<KV>"]
     v: Annotated[Rows, "Rows<KV>"]
     out: Annotated[Rows, "Rows<Element>"]
-    # A query that saw no key has a shift of inf.
+    # A query that saw no key has a shift of inf. No shift is negative, so its sign bit says that products were in TF32.
     stats: Floats  # (batch, heads, Sq, 2): a probability is exp2((score - row_max) * unit * log2(e) - shift)
     batch: Batch
     scoring: Scoring
@@ -164,6 +164,7 @@ class Backward:
     summary: Floats  # (batch, heads, Sq, 2): a level, and delta = sum(out * d_out) - d_lse
     huge: Annotated[int, "int*"]  # (sequences, heads), zero at first: whether any query has huge scores
     d_bias: BiasGradient
+    launches_both: I32  # kernels with TF32 and without, and only those that match the stats may work
 
 
 @struct

@@ -1,6 +1,7 @@
 """The forward pass."""
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.results import Results
-from undivided.backends.triton import backward, bias_gradients, calls, launch, mask_plans, tiles, trees
+from undivided.backends.triton import backward, bias_gradients, calls, launch, mask_plans, tf32, tiles, trees
 from undivided.backends.triton.arguments import ForwardArguments
 from undivided.backends.triton.calls import address
 from undivided.backends.triton.configs import Config
@@ -30,7 +31,8 @@ def row_class(spec: Spec, rows: int) -> int:
 def kernels(spec: Spec, config: Config, is_split: bool) -> list[Config]:
     """A forward kernel, and those that run with it."""
     depths = [trees.making_depths(config.variant.capability)] if trees.needs_depths(spec) else []
-    return [config, *depths, *mask_plans.kernels(spec, [config]), *([tiles.merge(config.variant)] if is_split else [])]
+    merge = [tiles.merge(config.variant)] if is_split else []
+    return [config, *depths, *mask_plans.kernels(spec, [config]), *merge]
 
 
 def _starts_alike(problem: Problem) -> bool:
@@ -61,13 +63,19 @@ class ForwardPass:
         self._may_read_v_in_k = may_read_v_in_k(spec)
         self._descales = [(x, getattr(arguments.descale, x[-1])) for x in spec.given if x.startswith("descale_")]
         self._packs_gqa = not (spec.masked or spec.biased or variant.dropout)
-        self._configs: dict[tuple[int, int, bool], Config] = {}
+        self._may_take_tf32 = variant.bf16x6
+        self._is_tf32_allowed = False
+        self._configs: dict[tuple[int, int, bool, bool], Config] = {}
         self._loaded: dict[tuple[Config, bool], _Kernels] = {}
 
     def __call__(self, problem: Problem, out: Tensor | None) -> Result:
         arguments, stream, sizes = self._arguments, self._machine.stream, problem.sizes()
         tree, starts_alike = problem.tree_mask, self._may_read_v_in_k and _starts_alike(problem)
+        details: Hashable
         details = problem.max_seqlen_q, intervals_per_key(problem), starts_alike, tree is None or tree.shape[-1]
+        if self._may_take_tf32:
+            self._is_tf32_allowed = tf32.for_forward(self._spec.options.needs_grad)
+            details = details, self._is_tf32_allowed
         # Until the launches, nothing that the arguments point at may be freed.
         _tensors, (q, k, v) = self._operands.fit(problem, sizes, (problem.q, problem.k, problem.v), details)
         main, merge, plannings = self._kernels
@@ -97,9 +105,12 @@ class ForwardPass:
         if problem.tree_mask is not None:
             longest = min(longest, problem.tree_mask.shape[-1])
         v_in_k = self._may_read_v_in_k and _starts_alike(problem)
-        size_class = rows, intervals, _ = row_class(spec, longest * pack_gqa), intervals_per_key(problem), v_in_k
+        # A few queries gain little from TF32, and PyTorch's product with a vector does not take it.
+        in_tf32 = self._is_tf32_allowed and row_class(spec, longest) > tiles.ROW_CLASSES[0]
+        rows, intervals = row_class(spec, longest * pack_gqa), intervals_per_key(problem)
+        size_class = rows, intervals, v_in_k, in_tf32
         if (config := self._configs.get(size_class)) is None:
-            variant = Variant.of(spec, self._machine.capability, intervals, v_in_k)
+            variant = Variant.of(spec, self._machine.capability, intervals, v_in_k)._replace(tf32=in_tf32)
             config = self._configs[size_class] = tiles.forward(variant, rows)
 
         self._writer.resize(sizes, *given)

@@ -26,7 +26,7 @@ _EVERY_KIND = (
 )
 _LATENT_KINDS = (Features(gradients=False), Features(gradients=False, fp8_cache=True, page=16))
 _LATENT_SIZES = 576, 512
-_NAMED = "fp8_q", "fp8", "paged", "softcap", "alibi", "dropout", "bias", "bits", "tree", "v_in_k"
+_NAMED = "fp8_q", "fp8", "paged", "softcap", "alibi", "dropout", "bias", "bits", "tree", "v_in_k", "tf32"
 
 
 def builds(
@@ -63,12 +63,19 @@ def _specs(
 
 def _for_every_size(spec: Spec, capability: tuple[int, int]) -> Iterator[Config]:
     variant, needs_grad = Variant.of(spec, capability), spec.options.needs_grad
-    for v_in_k, rows in itertools.product({False, may_read_v_in_k(spec)}, tiles.ROW_CLASSES):
-        config = tiles.forward(variant._replace(v_in_k=v_in_k), forward.row_class(spec, rows))
-        yield from forward.kernels(spec, config, is_split=not needs_grad)
-    if needs_grad:
-        for bias_axes in ("", "qk") if spec.biased else ("",):
-            yield from backward.kernels(spec, variant, bias_axes)
+    # Each variant, and the classes of rows that may get it.
+    variants: dict[Variant, Sequence[int]] = {variant: tiles.ROW_CLASSES}
+    if may_read_v_in_k(spec):
+        variants[variant._replace(v_in_k=True)] = tiles.ROW_CLASSES
+    if variant.bf16x6:
+        variants[variant._replace(tf32=True)] = tiles.ROW_CLASSES[1:]
+    for each, row_classes in variants.items():
+        for rows in row_classes:
+            config = tiles.forward(each, forward.row_class(spec, rows))
+            yield from forward.kernels(spec, config, is_split=not needs_grad)
+        if needs_grad:
+            for bias_axes in ("", "qk") if spec.biased else ("",):
+                yield from backward.kernels(spec, each, bias_axes)
 
 
 def _name(config: Config) -> str:

@@ -14,53 +14,85 @@ ANY_ROWS = 2**30
 ROW_CLASSES = 16, 64, ANY_ROWS
 MOST_CHUNKS = 64  # of a sequence's keys, which `merge` takes as one block
 
-# For each widest head size: the forward pass, the pass by queries and the pass by keys.
-_HOPPER = {
+# For each widest head size: the forward pass, the pass by queries, the pass by keys, and perhaps one for dV alone.
+_Table = dict[int, tuple[Tiles, ...]]
+_HOPPER: _Table = {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3)),
     256: (Tiles(128, 32, 8, 4), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     512: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
 }
 # Where a bias's blocks leave room for one program on an SM, that needs eight warps.
-_HOPPER_BIAS = _HOPPER | {
+_HOPPER_BIAS: _Table = _HOPPER | {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2)),
 }
-_LARGE = {
+_LARGE: _Table = {
     64: (Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
     256: (Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
     512: (Tiles(32, 32, 8, 2), Tiles(16, 32, 8, 2), Tiles(16, 32, 8, 2)),
 }
-_SMALL = {
+_SMALL: _Table = {
     64: _LARGE[64],
     128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
     256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2)),
     512: (Tiles(16, 32, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
 }
-# Exact float32 products run on the ordinary cores, with both operands in registers.
-_FLOAT32 = {
-    64: (Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 2)),
-    128: (Tiles(64, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(32, 16, 8, 2)),
+# In float32, an element's terms take 6 bytes of shared memory, and a block's product has registers apart from the sum.
+_HOPPER_FLOAT32: _Table = {
+    64: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2)),
+    128: (Tiles(128, 32, 8, 3), Tiles(64, 64, 4, 1), Tiles(64, 64, 4, 1), Tiles(128, 64, 8, 1)),
+}
+_HOPPER_TF32: _Table = {
+    64: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),
+    128: (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 2)),
+}
+_LARGE_FLOAT32: _Table = {
+    64: (Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 2)),
+    128: (Tiles(128, 32, 8, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2)),
+}
+_SMALL_FLOAT32: _Table = {
+    64: (Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    128: (Tiles(32, 32, 4, 2), Tiles(16, 32, 4, 1), Tiles(16, 32, 4, 1)),
+}
+# From 64 rows on, Triton 3.6 gives each of the six products tensor memory of its own, and that runs out.
+_TENSOR_MEMORY_FLOAT32: _Table = dict.fromkeys((64, 128), (Tiles(32, 32, 4, 2),) * 3)
+# These products run on the ordinary cores, with both operands in registers.
+_WIDE_FLOAT32: _Table = {
     256: (Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
     512: (Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
 
 
-def _rule(variant: Variant) -> tuple[Tiles, Tiles, Tiles]:
+def _rule(variant: Variant) -> tuple[Tiles, ...]:
     if variant.dtype is torch.float32:
-        table = _FLOAT32
+        table = _float32_table(variant)
     elif variant.capability == (9, 0):
         table = _HOPPER if variant.bias is None else _HOPPER_BIAS
     else:
-        table = _LARGE if devices.typical(variant.capability).shared_bytes > _SMALL_SHARED_BYTES else _SMALL
+        table = _SMALL if _is_small(variant) else _LARGE
     return table[max(*variant.widths, 64)]
+
+
+def _float32_table(variant: Variant) -> _Table:
+    if not (variant.bf16x6 or variant.tf32):
+        return _WIDE_FLOAT32
+    if variant.capability == (9, 0):
+        return _HOPPER_TF32 if variant.tf32 else _HOPPER_FLOAT32
+    if variant.capability[0] in (10, 11):
+        return _TENSOR_MEMORY_FLOAT32
+    return _SMALL_FLOAT32 if _is_small(variant) else _LARGE_FLOAT32
+
+
+def _is_small(variant: Variant) -> bool:
+    return devices.typical(variant.capability).shared_bytes <= _SMALL_SHARED_BYTES
 
 
 def _with_tail(variant: Variant, rows: int) -> Tiles:
     """Eight warps share out the output's columns, and each holds all of Q in registers, which limits the rows."""
     if variant.dtype is torch.float32:
-        return _FLOAT32[WIDEST_TILE][0]
+        return _WIDE_FLOAT32[WIDEST_TILE][0]
     room = devices.typical(variant.capability).shared_bytes - _SPARE_SHARED_BYTES
     block, row_bytes = 32, (WIDEST_TILE + TAIL_WIDTH) * variant.dtype.itemsize
     # A loop that Triton does not pipeline, such as a tree's partial one, holds V apart from K even if it is a view.
@@ -93,10 +125,11 @@ def merge(variant: Variant) -> Config:
 
 def backward(variant: Variant, bias_axes: str) -> tuple[Config, ...]:
     """The passes, in order. `bias_axes` is "qk", "q" or "k" for a bias that needs a gradient and varies so."""
-    _, by_queries, by_keys = _rule(variant)
+    _, by_queries, by_keys, *for_dv = _rule(variant)
     first = Config("backward", variant, by_queries, bias_pairs=bias_axes == "qk", bias_rows=bias_axes == "q")
     both = Config("backward", variant, by_keys, by_keys=True, dv=True, bias_rows=bias_axes == "k")
     # A thread has 255 registers, and the sums of dK and dV may take 128 of them.
-    if by_keys.rows * sum(variant.widths) <= 128 * 32 * by_keys.warps:
+    if not for_dv and by_keys.rows * sum(variant.widths) <= 128 * 32 * by_keys.warps:
         return first, both
-    return first, both._replace(dv=False), both._replace(dx=False, bias_rows=False)
+    dv_tiles = for_dv[0] if for_dv else by_keys
+    return first, both._replace(dv=False), both._replace(tiles=dv_tiles, dx=False, bias_rows=False)

@@ -11,6 +11,7 @@ from undivided.core.spec import Spec
 
 # A head that is wider than a tile can be is held as two tiles: its first channels, and a tail.
 WIDEST_TILE, TAIL_WIDTH = 512, 64
+_WIDEST_TERMS = 128  # beyond which the terms of the backward's float32 operands fit no card's shared memory
 
 
 class Variant(NamedTuple):
@@ -32,6 +33,7 @@ class Variant(NamedTuple):
     intervals: int = 0  # for each key
     tree: bool = False
     v_in_k: bool = False  # V is a view of K's first channels, and is taken from K's block
+    tf32: bool = False
 
     @staticmethod
     def of(spec: Spec, capability: tuple[int, int], intervals: int = 0, v_in_k: bool = False) -> "Variant":
@@ -66,9 +68,20 @@ class Variant(NamedTuple):
         return self.bits or self.intervals > 0
 
     @property
+    def bf16x6(self) -> bool:
+        """Whether a float32 product is made of six in bfloat16. A call with such products may take TF32 instead."""
+        return self.dtype is torch.float32 and max(self.dim, self.dim_v) <= _WIDEST_TERMS and not self.tf32
+
+    @property
     def widths(self) -> tuple[int, int]:
-        """The head sizes as Triton's tiles hold them, without their tails."""
-        return _width(self.dim), _width(self.dim_v)
+        """The head sizes as Triton's tiles hold them, without their tails.
+
+        Rows of under 128 bytes get another swizzle, and ptxas 12.8 gives wrong results for some kernels whose wgmma
+        meet several. So on Hopper all operands have the same.
+        """
+        width, width_v = _width(self.dim), _width(self.dim_v)
+        least = 0 if self.capability != (9, 0) else 64 if width != width_v else 32 * (self.dtype is torch.float32)
+        return max(width, least), max(width_v, least)
 
     @property
     def tails(self) -> tuple[int, int]:

@@ -29,7 +29,8 @@ from undivided.backends.triton.kernels.blocks import (
     within,
 )
 from undivided.backends.triton.kernels.memory import block_rows, given, load_rows, store_pairs, store_rows
-from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, dot, narrow, widen
+from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, widen
+from undivided.backends.triton.kernels.products import add_product, inner_products, kept_terms, terms_of
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import locate, query_index, sequence_at
 
@@ -38,7 +39,9 @@ _HUGE = tl.constexpr(1024.0)  # a level of this size is rounded to 2^-13
 
 @triton.jit
 def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: tl.constexpr) -> None:
-    dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
+    if c.bf16x6 or c.tf32:  # noqa: SIM102  (the first test is a constant)
+        if _is_for_other_products(call, back, c):
+            return
     place, number, first_head, tile = locate(tl.program_id(0), call, grid, plan, 1, c)
     sequence = sequence_at(number, call.batch)
     own, other = (sequence.keys, sequence.queries) if c.by_keys else (sequence.queries, sequence.keys)
@@ -55,14 +58,18 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
 
     live = within(rows, Range(own.start, own.end))
     if c.by_keys:
-        x = load_rows(block_rows(call.k, batch, token, kv_head, c.rows), live, c.dim, c.width)
-        x_v = load_rows(block_rows(call.v, batch, token, kv_head, c.rows), live, c.dim_v, c.width_v)
+        x_rows = block_rows(call.k, batch, token, kv_head, c.rows)
+        x_v_rows = block_rows(call.v, batch, token, kv_head, c.rows)
+        x, x_v = load_rows(x_rows, live, c.dim, c.width), load_rows(x_v_rows, live, c.dim_v, c.width_v)
     else:
         index = query_index(sequence, first_head, rows, call.batch)
         row_max = tl.load(call.stats + 2 * index, mask=live, other=0.0)
         shift = tl.load(call.stats + 2 * index + 1, mask=live, other=INFINITY)
-        x = load_rows(block_rows(call.q, batch, token, first_head, c.rows), live, c.dim, c.width)
-        x_v = load_rows(block_rows(back.d_out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
+        if c.tf32:
+            shift = tl.abs(shift)
+        x_rows = block_rows(call.q, batch, token, first_head, c.rows)
+        x_v_rows = block_rows(back.d_out, batch, token, first_head, c.rows)
+        x, x_v = load_rows(x_rows, live, c.dim, c.width), load_rows(x_v_rows, live, c.dim_v, c.width_v)
         out = load_rows(block_rows(call.out, batch, token, first_head, c.rows), live, c.dim_v, c.width_v)
         # A query that saw no key gets a dQ of 0, whatever its q and d_out hold.
         live = shift != INFINITY
@@ -74,6 +81,8 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
         tl.store(huge_flags + first_head, 1, mask=huge)
         row_max, shift, level, delta = row_max[:, None], shift[:, None], level[:, None], delta[:, None]
 
+    x_terms = kept_terms(x, x_rows, c)
+    x_v_terms = kept_terms(x_v, x_v_rows, c) if c.dx else None
     dx = tl.zeros((c.rows, c.width), tl.float32)
     dv = tl.zeros((c.rows, c.width_v), tl.float32)
     for member in range(grid.heads if c.by_keys else 1):
@@ -94,16 +103,19 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
                 present = within(columns, seen) if partial else None
                 y_rows = block_rows(streamed, batch, other.first + first, y_head, c.block)
                 y_v_rows = block_rows(streamed_v, batch, other.first + first, y_head, c.block)
-                y, y_v = load_rows(y_rows, present, c.dim, c.width), load_rows(y_v_rows, present, c.dim_v, c.width_v)
+                y = terms_of(load_rows(y_rows, present, c.dim, c.width), c)
+                y_v = terms_of(load_rows(y_v_rows, present, c.dim_v, c.width_v), c)
                 if c.by_keys:
                     pairs = Pairs(columns[None, :], rows[:, None], first, first_row)
                     queries = query_index(sequence, q_head, first, call.batch)
                     row_max, shift = _of_columns(call.stats + 2 * queries, present, c)
+                    if c.tf32:
+                        shift = tl.abs(shift)
                     level, delta = _of_columns(back.summary + 2 * queries, present, c)
                 else:
                     pairs = Pairs(rows[:, None], columns[None, :], first_row, first)
 
-                scores, capped = score(dot(x, tl.trans(y)), pairs, head, call, partial, c)
+                scores, capped = score(inner_products(x_terms, y, c), pairs, head, call, partial, c)
                 if partial:
                     visible = apply_mask(within(columns[None, :], window), pairs, head, call, c)
                     scores = tl.where(visible, scores, -INFINITY)
@@ -113,9 +125,9 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
                     p = tl.exp2(tl.fma(scores, exponent, -level))
                 keep = kept(pairs, head, call) if c.dropout else None
                 if c.dv:
-                    dv = dot(narrow(tl.where(keep, p, 0.0) if c.dropout else p, dtype), y_v, dv)
+                    dv = add_product(dv, None, tl.where(keep, p, 0.0) if c.dropout else p, y_v, c)
                 if c.dx:
-                    dp = dot(x_v, tl.trans(y_v))
+                    dp = inner_products(x_v_terms, y_v, c)
                     if c.dropout:
                         dp = tl.where(keep, dp * call.scoring.keep_factor, 0.0)
                     ds = p * (dp - delta)
@@ -125,7 +137,7 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
                         _add_to_bias(ds, pairs, live, place, call, back)
                     if c.softcap:
                         ds *= tl.fma(-capped, capped, 1.0)
-                    dx = dot(narrow(ds, dtype), y, dx)
+                    dx = add_product(dx, None, ds, y, c)
         if c.bias_rows:
             line = (batch * call.batch.heads + q_head).to(tl.int64) * own.size
             tl.store(back.d_bias.data + line + rows, tl.where(live, d_bias, 0.0), mask=rows < own.size)
@@ -138,6 +150,13 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
     if c.dv:
         dv = tl.where(live[:, None], dv * call.scoring.keep_factor, 0.0)
         store_rows(block_rows(back.dv, batch, token, run, c.rows), dv, rows < own.size, c.dim_v)
+
+
+@triton.jit
+def _is_for_other_products(call: "Call", back: "Backward", c: tl.constexpr) -> tl.tensor:
+    """Whether the forward pass multiplied in another way, whose kernels have been launched too."""
+    is_negative = tl.load(call.stats + 1).to(tl.int32, bitcast=True) < 0
+    return (back.launches_both != 0) & (is_negative != c.tf32)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from undivided.backends.triton.variants import TAIL_WIDTH
 
 _OF_VARIANT = ("dim", "dim_v", "intervals", "bits", "masked", "paged", "scaled", "softcap", "alibi", "dropout", "fp8")
 _OF_FORWARD = ("tree", "v_in_k", "chunk_width")
+_OF_FLOAT32 = ("bf16x6", "tf32")
 _OF_PASS = ("by_keys", "dx", "dv", "bias_pairs", "bias_rows", "all_partial")
 
 
@@ -16,13 +17,14 @@ class Constants:
 
     def __init__(self, config: Config) -> None:
         variant = config.variant
-        values = {name: getattr(variant, name) for name in _OF_VARIANT + _OF_FORWARD}
+        values = {name: getattr(variant, name) for name in _OF_VARIANT + _OF_FORWARD + _OF_FLOAT32}
         values |= {name: getattr(config, name) for name in _OF_PASS}
         values["rows"], values["block"] = config.tiles[:2]
         values["width"], values["width_v"] = variant.widths
         values["tail"], values["tail_v"], values["tail_width"] = *variant.tails, TAIL_WIDTH
         values["bias"] = variant.bias is not None
         values["fp32"] = variant.dtype is torch.float32
+        values["wgmma"] = variant.capability == (9, 0) and config.tiles.rows >= 64
         values["converts_fp8"] = variant.capability >= (8, 9)
         self._text = "_".join(f"{name}{int(x)}" for name, x in values.items() if x)
         vars(self).update({name: tl.constexpr(x) for name, x in values.items()})

@@ -31,7 +31,8 @@ from undivided.backends.triton.kernels.memory import (
     store_pairs,
     store_rows,
 )
-from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, dot, narrow, operand
+from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, operand
+from undivided.backends.triton.kernels.products import add_product, inner_products, kept_terms, terms_of
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import Sequence, locate, query_index, sequence_at
 from undivided.backends.triton.kernels.trees import by_depth, by_slots, look_up_nodes, narrow_reach, shown
@@ -76,7 +77,7 @@ def forward(
     head = look_up(call, sequence, first_head, heads[:, None], factor, c)
     exponent = call.scoring.unit * LOG2_E
     q_rows = address(call.q, sequence.batch, sequence.queries.first + i, heads)
-    q = operand(load_rows(q_rows, i < sequence.queries.end, c.dim, c.width), dtype, c)
+    q = kept_terms(operand(load_rows(q_rows, i < sequence.queries.end, c.dim, c.width), dtype, c), q_rows, c)
     if c.tail:
         q_tail = operand(load_rows(q_rows + c.width, i < sequence.queries.end, c.tail, c.tail_width), dtype, c)
 
@@ -102,11 +103,11 @@ def forward(
             positions = by_depth(pairs, nodes, tree, partial) if c.tree and c.alibi else pairs
             if c.tree and partial:  # after the product, Triton 3.6 would move the softmax to the layout of its loads
                 visible = shown(first, i, sequence, nodes, tree, c)
-            k = operand(load_rows(k_rows, present, c.dim, c.width), dtype, c)
-            products = dot(q, tl.trans(k))
+            k = terms_of(operand(load_rows(k_rows, present, c.dim, c.width), dtype, c), c)
+            products = inner_products(q, k, c)
             if c.tail:
                 k_tail = operand(load_rows(k_rows + c.width, present, c.tail, c.tail_width), dtype, c)
-                products = dot(q_tail, tl.trans(k_tail), products)
+                products = inner_products((q_tail,), (k_tail,), c, products)
             scores = score(products, positions, head, call, partial, c)[0]
             if partial:
                 if not c.tree:
@@ -120,11 +121,11 @@ def forward(
             row_max, total = new_max, tl.fma(total, shrink, tl.sum(weights, 1))
             if c.dropout:
                 weights = tl.where(kept(pairs, head, call), weights, 0.0)
-            v = k if c.v_in_k else operand(load_rows(v_rows, present, c.dim_v, c.width_v), dtype, c)
-            out = dot(narrow(weights, dtype), v, out * shrink[:, None])
+            v = k if c.v_in_k else terms_of(operand(load_rows(v_rows, present, c.dim_v, c.width_v), dtype, c), c)
+            out = add_product(out, shrink, weights, v, c)
             if c.tail_v:
                 v_tail = k_tail if c.v_in_k else load_rows(v_rows + c.width_v, present, c.tail_v, c.tail_width)
-                out_tail = dot(narrow(weights, dtype), operand(v_tail, dtype, c), out_tail * shrink[:, None])
+                out_tail = add_product(out_tail, shrink, weights, (operand(v_tail, dtype, c),), c)
 
     if c.fp8:
         out *= _descale(descale.v, sequence, kv_head)
@@ -218,6 +219,9 @@ def _finish(
     index = query_index(sequence, heads, i, call.batch)
     tl.store(lse + index, log_sum, mask=wanted & given(lse))
     row_max, shift = tl.where(fully_masked, 0.0, _finite(row_max)), tl.where(fully_masked, INFINITY, shift)
+    if c.bf16x6 or c.tf32:  # `Call.stats` says what the sign is for
+        bits = tl.abs(shift).to(tl.uint32, bitcast=True)
+        shift = (bits | 0x80000000 if c.tf32 else bits).to(tl.float32, bitcast=True)
     store_pairs(call.stats, index, row_max, shift, wanted & given(call.stats))
 
 

@@ -1,4 +1,4 @@
-"""Conversions, products and functions of tiles.
+"""Conversions and functions of tiles.
 
 Kernels are compiled without contraction, so only `tl.fma` fuses: a score is rounded alike in every loop and pass.
 """
@@ -10,37 +10,30 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
 # Triton's interpreter holds bfloat16 as integers, which it multiplies as such and rounds towards zero.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    if _INTERPRETED and x.dtype == tl.bfloat16:
+    if INTERPRETED and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(tl.float32)
 
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if _INTERPRETED and dtype == tl.bfloat16:
-        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = widen(x).to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         x = rounded.to(tl.uint16).to(dtype, bitcast=True)
     return x.to(dtype)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    if _INTERPRETED:
-        a, b = widen(a), widen(b)
-    return tl.dot(a, b, total, input_precision="ieee")
-
-
-@triton.jit
 def operand(x: tl.tensor, dtype: tl.constexpr, c: tl.constexpr) -> tl.tensor:
     """Bytes are FP8, which both 16-bit types hold exactly."""
     if x.dtype == tl.uint8:
-        if c.converts_fp8 and not _INTERPRETED:
+        if c.converts_fp8 and not INTERPRETED:
             half = x.to(tl.float8e4nv, bitcast=True).to(tl.float16)
         else:
             # In float16's fields, the exponent is too small by 8, for subnormal numbers too.
