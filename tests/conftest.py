@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import os
 from types import SimpleNamespace
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support.fake_gpu import hopper_kernels
 from support.known_faults import KNOWN_FAULTS, is_where_observed
 from undivided.api import shortcuts
 from undivided.backends import triton as triton_backend
@@ -81,6 +83,13 @@ def pytest_collection_modifyitems(items):
 def _no_shortcuts_from_other_tests():
     """They would lead past whatever this test puts in the place of a back end or a card."""
     shortcuts.forget()
+
+
+@pytest.fixture(autouse=True)
+def _kernels_of_the_target(request):
+    target = getattr(request.node, "callspec", SimpleNamespace(params={})).params.get("target")
+    with hopper_kernels(target.kernels) if getattr(target, "kernels", "") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def _nothing_kept(monkeypatch):
 
 def every_function(target):
     """From `descale` to the results of all four functions, on the same inputs each time."""
-    device, backend = target
+    device, backend, _ = target
     q, k, v = (torch.randn(2, 3, heads, 128).to(device, FP8) for heads in (8, 2, 2))
     new, empty = torch.randn(2, 2, 3, 2, 128).to(device, BF16), torch.zeros(4, 2, 16, 2, 128).to(device, FP8)
     offsets, lengths, slots = (integers(x, device) for x in ([0, 1, 3], [0, 2], [5, 1, 20]))

@@ -35,7 +35,7 @@ CASES = {
 ALIGNED = ("contiguous", "wider", "heads_outside", "seq_outside", "fused_after_heads")
 UNALIGNED = ("odd_row_pitch", "every_second_channel", "unaligned")
 TARGETS = [Target("cpu", name) for name in ("blockwise", "flash")]
-TARGETS += [Target("cuda", name) for name in ("hopper", "triton", "flash", "blockwise")]
+TARGETS += [targets.GENERAL, targets.SHORT, *(Target("cuda", name) for name in ("triton", "flash", "blockwise"))]
 
 
 def call_of(case, device):
@@ -75,10 +75,10 @@ def test_interpreted_kernels(case):
 
 def hopper_outputs(launch):
     """The address and the three strides that each of its writers is given."""
-    fields = {name: value for name, (value, _) in launch.fields().items()}
+    fields = {name.replace("call.out.", "out."): value for name, (value, _) in launch.fields().items()}
     if "out.data" in fields:
         yield fields["out.data"], [fields[f"out.{axis}_stride"] for axis in ("batch", "row", "head")]
-        if fields["out_map.address"]:
+        if fields.get("out_map.address"):
             row, head, batch = fields["out_map.geometry"][4:7]
             yield fields["out_map.address"], [batch // 2, row // 2, head // 2]
 

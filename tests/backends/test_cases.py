@@ -6,9 +6,13 @@ import pytest
 
 from support.cases import CASES
 from support.checking import Prepared
-from support.targets import LSE, LSE_GRAD, MODES, TARGETS
+from support.targets import LSE, LSE_GRAD, MODES, SHORT, TARGETS
 
 prepare = functools.lru_cache(maxsize=1)(Prepared)
+
+
+def _may_be_short(case):
+    return max(case.dim, case.v_dim or 0) <= 128 and not case.deterministic
 
 
 def _tests():
@@ -18,7 +22,9 @@ def _tests():
             # Borrowed kernels draw their own dropout pattern, which no oracle can follow.
             if (case.gpu_only and target.device == "cpu") or ((case.ours_only or case.dropout) and not target.ours):
                 continue
-            for mode in (LSE, LSE_GRAD) if case.ours_only else MODES:
+            if target is SHORT and not _may_be_short(case):
+                continue
+            for mode in (LSE, LSE_GRAD) if case.ours_only or target is SHORT else MODES:
                 yield pytest.param(case, target, mode, id=f"{name}-{target}-{mode.name}", marks=target.marks)
 
 

@@ -13,7 +13,7 @@ from support.caches import Stored
 from support.cases import FP32, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import forget_plans
-from support.targets import LSE_GRAD, TRITON, Target, on
+from support.targets import GENERAL, LSE_GRAD, SHORT, TRITON, on
 from undivided.backends.hopper import backward, source
 from undivided.core import devices
 
@@ -24,6 +24,7 @@ CASES = {
     "causal": replace(TRAINING, causal=True, batch=1, heads=2, kv_heads=1),
     "one_block_tiles": Case(batch=12, seq_q=20, seq_k=30, heads=4),
     "head_size_256": replace(TRAINING, dim=256, batch=1),
+    "paired": replace(TRAINING, dim=512, batch=1, heads=2, kv_heads=1, mask="b1qk"),
     "deterministic": replace(TRAINING, deterministic=True, kv_lengths=(200, 7), kv_starts=(9, 0)),
     "packed": packed((130, 0, 1, 200), (70, 5, 0, 260), spare=(9, 9), heads=6, dim=128, causal=True),
     "mask": replace(TRAINING, mask="bhqk"),
@@ -54,7 +55,7 @@ def _few_ctas_and_line_numbers(monkeypatch, pytestconfig):
     forget_plans()
 
 
-@on([Target("cuda", "hopper"), *[TRITON] * (TRITON.device == "cuda")])
+@on([GENERAL, *[TRITON] * (TRITON.device == "cuda")])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_case(case, target):
     if isinstance(case, CacheCase):
@@ -62,3 +63,9 @@ def test_case(case, target):
     else:
         Prepared(case, "cuda").check(target, LSE_GRAD)
     torch.cuda.synchronize()
+
+
+@on([SHORT])
+@pytest.mark.parametrize("name", ["causal", "one_block_tiles", "packed", "bias", "everything"])
+def test_short_case(name, target):
+    test_case(CASES[name], target)

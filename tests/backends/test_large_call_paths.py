@@ -9,7 +9,7 @@ import torch
 import undivided as ud
 from support.cases import FP16, Case, packed
 from support.checking import Prepared
-from support.fake_gpu import forget_plans
+from support.fake_gpu import hopper_kernels
 from support.targets import LSE, LSE_GRAD, Target
 from undivided.backends.hopper import backward, forward_tiles, size_classes
 from undivided.core import devices
@@ -38,10 +38,9 @@ BACKGROUND |= {
 
 
 @pytest.fixture(autouse=True)
-def _fresh_plans():
-    forget_plans()
-    yield
-    forget_plans()
+def _general_kernels():
+    with hopper_kernels("general"):
+        yield
 
 
 @pytest.fixture

@@ -43,15 +43,16 @@ def draw(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.float16)
 
 
-@pytest.mark.parametrize("kind", ["forward", "split", "masked", "append"])
+@pytest.mark.parametrize("kind", ["short", "forward", "split", "masked", "append"])
 def test_a_later_kernel_never_overtakes_an_earlier_one(kind):
     words = torch.zeros(2, dtype=torch.int32, device="cuda")
     q, cache, slots = draw(1, 128, 2, 64), draw(1, 1024, 2, 64), torch.arange(128, device="cuda")
-    mask = torch.ones(128, 128, dtype=torch.bool, device="cuda")
+    mask = torch.ones(128, 1024, dtype=torch.bool, device="cuda")
     ours = {
-        "forward": lambda: ud.attention(q, q, q, backend="hopper"),
+        "short": lambda: ud.attention(q, q, q, backend="hopper"),
+        "forward": lambda: ud.attention(cache, cache, cache, backend="hopper"),
         "split": lambda: ud.attention(q[:, :1], cache, cache, backend="hopper"),
-        "masked": lambda: ud.attention(q, q, q, mask=mask, backend="hopper"),
+        "masked": lambda: ud.attention(q, cache, cache, mask=mask, backend="hopper"),
         "append": lambda: ud.write_cache(cache, cache, slots, q[0], q[0]),
     }[kind]
     write, read = neighbour(SLOW_WRITER, words), neighbour(EARLY_READER, words)

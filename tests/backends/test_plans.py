@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,8 @@ from support.cases import CASES, Case
 from support.fake_gpu import fake_gpu, forget_plans
 from support.targets import LSE_GRAD, OUT, Target
 from undivided.backends import dispatch
-from undivided.backends.hopper import appends, calls, forward_tiles, launch
+from undivided.backends.common.builds import Features
+from undivided.backends.hopper import appends, calls, forward_tiles, launch, precompile
 from undivided.core import value_checks
 from undivided.core.problem import Append
 
@@ -159,7 +161,7 @@ def test_the_cache_of_plans_is_bounded(gpu, monkeypatch):
 
 
 def test_stream_0_of_each_context_has_a_ticket_counter_of_its_own(gpu):
-    q, slots = zeros(1, 8, 1, 64), []
+    q, slots = zeros(1, 800, 1, 64), []
     for gpu.context, gpu.stream in ((1, 0), (7, 0), (7, 4096), (1, 0)):
         ud.attention(q, q, q, backend="hopper")
         assert gpu.launches[-1].stream == gpu.stream
@@ -202,7 +204,7 @@ def test_a_loose_bound_picks_the_same_kernel_in_a_repeated_call(gpu):
 def test_each_capture_has_counters_of_its_own_while_they_last(gpu, monkeypatch):
     monkeypatch.setattr(calls, "_stream_slots", defaultdict(itertools.count().__next__))
     monkeypatch.setattr(calls, "_SLOTS_LEFT_TO_STREAMS", calls.STREAM_SLOTS - 3)
-    q, slots = zeros(1, 8, 1, 64), []
+    q, slots = zeros(1, 800, 1, 64), []
     for gpu.stream, gpu.capture in ((64, None), (64, 0), (64, 0), (64, 1), (64, 2), (64, 1), (128, None)):
         ud.attention(q, q, q, backend="hopper")
         fields = gpu.launches[-1].fields()
@@ -243,14 +245,15 @@ def test_the_first_forward_compiles_all_of_a_steps_kernels_side_by_side(gpu, mon
     monkeypatch.setattr(launch, "_cubin", compile_with_the_others)
     with ThreadPoolExecutor(8) as compilers:
         monkeypatch.setattr(launch, "_compilers", compilers)
-        q = zeros(1, 300, 1, 64, requires_grad=True)
+        q = zeros(1, 800, 1, 64, requires_grad=True)
         ud.attention(q, q, q, backend="hopper").sum().backward()
     assert set(compiled) >= {"forward/forward.cu", "backward/backward.cu"}
     assert (len(compiled), len(gpu.launches)) == (5, 4)  # heads that are not grouped have no parts to add up
 
 
-def test_statistics_that_a_hook_brings_back_with_other_strides_are_copied(gpu):
-    q, restored = zeros(1, 8, 2, 64, requires_grad=True), []
+@pytest.mark.parametrize(("length", "field"), [(8, "stats"), (800, "statistics.base_and_shift")])
+def test_statistics_that_a_hook_brings_back_with_other_strides_are_copied(gpu, length, field):
+    q, restored = zeros(1, length, 2, 64, requires_grad=True), []
 
     def unpack(saved):
         restored.append(saved.mT.contiguous().mT if saved.dtype is torch.float32 else saved)
@@ -262,4 +265,61 @@ def test_statistics_that_a_hook_brings_back_with_other_strides_are_copied(gpu):
     (loop,) = (launched for launched in gpu.launches if "backward" in launched.name)
     strided = [x.data_ptr() for x in restored if not x.is_contiguous()]
     assert strided
-    assert loop.fields()["statistics.base_and_shift"][0] not in strided
+    assert loop.fields()[field][0] not in strided
+
+
+def kernels_of(gpu, function, shapes, *rest, **options):
+    """The files of those that a step launches."""
+    gpu.launches.clear()
+    q, k = (zeros(*shape, requires_grad=True) for shape in (shapes[0], shapes[-1]))
+    function(q, k, k, *rest, **options, backend="hopper").sum().backward()
+    return [re.match("undivided_(.*?)_b?f16", launch.name)[1] for launch in gpu.launches]
+
+
+GENERAL_STEP = ["forward", "pre_post", "backward", "pre_post"]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "kernels"),
+    [
+        ([(4, 49, 3, 32)], {}, ["short_forward", "short_backward"]),
+        ([(4, 49, 3, 32)], {"mask": torch.ones(49, 49).bool()}, ["short_forward", "short_backward"]),
+        ([(4, 128, 3, 64)], {}, ["forward", "short_backward"]),
+        (
+            [(4, 384, 3, 32)],
+            {"bias": zeros(3, 384, 384, requires_grad=True)},
+            ["forward", "short_backward", "bias_total"],
+        ),
+        ([(4, 384, 3, 32)], {}, GENERAL_STEP),
+        ([(4, 8, 3, 64), (4, 800, 3, 64)], {}, GENERAL_STEP),
+        ([(4, 49, 3, 32)], {"deterministic": True}, ["forward", "pre_post", "backward", "backward"]),
+        ([(1, 49, 8, 64), (1, 49, 1, 64)], {}, ["short_forward", *GENERAL_STEP[1:], "sum_parts"]),
+    ],
+)
+def test_short_sequences_get_kernels_of_their_own(gpu, shapes, options, kernels):
+    assert kernels_of(gpu, ud.attention, shapes, **options) == kernels
+
+
+@pytest.mark.parametrize(("tokens", "bound", "is_short"), [(800, None, True), (6000, 60, True), (6000, None, False)])
+def test_packed_sequences_are_short_by_their_mean_or_their_bound(gpu, tokens, bound, is_short):
+    offsets = torch.arange(0, tokens + 1, tokens // 100, dtype=torch.int32)
+    kernels = kernels_of(gpu, ud.attention_varlen, [(tokens, 2, 64)], offsets, max_seqlen_q=bound, max_seqlen_k=bound)
+    assert kernels == (["short_forward", "short_backward"] if is_short else GENERAL_STEP)
+
+
+def test_a_bound_keeps_tiles_high_among_empty_sequences(gpu):
+    q, offsets = zeros(2048, 1, 64), torch.arange(0, 512 * 1025, 512, dtype=torch.int32).clamp(max=2048)
+    ud.attention_varlen(q, q, q, offsets, max_seqlen_q=512, backend="hopper")
+    assert gpu.launches[-1].fields()["call.jobs.segment"][0] == 4 * 64
+
+
+def test_a_short_call_with_a_mask_object_is_precompiled(gpu):
+    q, mask = zeros(2, 48, 2, 64, requires_grad=True), ud.masks.documents(torch.arange(48) // 20)
+    ud.attention(q, q, q, mask=mask, backend="hopper").sum().backward()
+    builds = precompile.builds((9, 0), [torch.float16], [(64, 64)], False, Features(mask=True))
+    assert {launch.name for launch in gpu.launches} <= {f"undivided_{build.name}" for build in builds}
+
+
+def test_a_pair_of_ctas_takes_each_tile_of_wide_heads(gpu):
+    assert kernels_of(gpu, ud.attention, [(1, 300, 3, 512)]) == ["forward", "pre_post", *["backward"] * 3]
+    assert [launch.blocks for launch in gpu.launches if "paired" in launch.name] == [2 * 3 * 3] * 4

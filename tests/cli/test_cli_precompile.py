@@ -121,8 +121,9 @@ def test_a_built_kernel_is_found_in_the_cache(launched, folder, capsys, monkeypa
     [
         ("--arch sm_90", {"hopper"}),
         ("--arch sm_90 --dtype float32", {"triton"}),
-        ("--arch sm_90 --head-size 320", {"hopper", "triton"}),
-        ("--arch sm_90 --head-size 320 --inference", {"hopper"}),
+        ("--arch sm_90 --head-size 320", {"hopper"}),
+        ("--arch sm_90 --head-size 324", {"triton"}),
+        ("--arch sm_90 --head-size 576/512 --inference", {"hopper"}),
         ("--arch sm_90 --backend triton", {"triton"}),
         ("--arch sm_80 sm_120 --arch sm_90 --head-size 64", {"hopper", "triton"}),
     ],

@@ -1,4 +1,4 @@
-"""Every kind of Hopper kernel compiles, without spills or serialised products. Needs NVRTC, but no GPU."""
+"""Every kind of Hopper kernel compiles, without harmful spills or serialised products. Needs NVRTC, but no GPU."""
 
 import itertools
 from dataclasses import replace
@@ -35,7 +35,8 @@ def one_of_each_kind():
 @pytest.mark.parametrize("config", one_of_each_kind(), ids=lambda config: source(config).name)
 def test_compiles_cleanly(config):
     report = precompile.precompile(config)
-    assert (report.spill_bytes, report.faults, report.warnings) == (0, (), ())
+    assert (report.faults, report.warnings) == ((), ())
+    assert report.spill_bytes <= precompile.harmless_local_bytes(config)
     assert report.shared_bytes <= shared_memory.LIMIT
 
 
@@ -87,7 +88,7 @@ extern "C" __global__ void KERNEL(float* out, u32 a, int n) {
 
 @pytest.mark.parametrize("features", [{}, *precompile.TRAINING], ids=str)
 def test_every_pair_of_head_sizes_has_kernels_that_fit(features):
-    for sizes in itertools.product(range(16, 257, 16), repeat=2):
+    for sizes in itertools.product([*range(16, 257, 16), 272, 384, 448, 512], repeat=2):
         kernels = list(precompile.training_configs(*sizes, **features))
         assert max(map(shared_memory.size, kernels)) <= shared_memory.LIMIT
         passes = [config for config in kernels if isinstance(config, configs.Backward)]

@@ -254,6 +254,18 @@ def _head_sizes():
             yield from ((f"{prefix}-{name}", case) for name, case in _kernel_edges(dim, v_dim, dtype))
 
 
+def _wide_heads():
+    """Two CTAs share their channels."""
+    wide = Case(batch=1, seq_q=200, seq_k=270, dim=512, gpu_only=True, ours_only=True)
+    for dim, v_dim in ((512, 512), (264, 264), (400, 72), (8, 512)):
+        yield f"wide-d{dim}-v{v_dim}", replace(wide, dim=dim, v_dim=v_dim, causal=True)
+    yield from ((f"wide-{name}", case) for name, case in _kernel_edges(512, 512, BF16))
+    yield "wide-mask", replace(wide, mask="bhqk")
+    yield "wide-huge", replace(wide, scores="huge")
+    options = {"softcap": 4.0, "alibi": "h", "sinks": True, "dropout": 0.2, "window": (90, 9)}
+    yield "wide-everything", replace(wide, batch=2, mask="b1qk", bias="1hqk", dtype=FP16, **options)
+
+
 def _large():
     """Several tiles for each of an H100's 132 SMs, so that what one tile leaves behind meets the next."""
     mixed = (0, 0, 1, 17, 64, 128, 129, 260)
@@ -313,5 +325,5 @@ def _trees():
 
 
 _GROUPS = (_head_sizes, _shapes, _positions, _lengths, _packing, _score_options, _values, _memory, _determinism)
-_GROUPS += (_large, _score_options_in_kernels, _trees)
+_GROUPS += (_wide_heads, _large, _score_options_in_kernels, _trees)
 CASES = [row for group in _GROUPS for row in group()]

@@ -14,6 +14,8 @@ from undivided import jit
 from undivided.api import shortcuts
 from undivided.backends import dispatch
 from undivided.backends.hopper import appends, arguments, helper_arguments, launch, merges, rotated_appends
+from undivided.backends.hopper.short import arguments as short_arguments
+from undivided.backends.hopper.short import tiles as short_tiles
 from undivided.core import devices, torch_internals
 from undivided.jit import driver
 
@@ -22,6 +24,9 @@ _ARGUMENTS = {
     "tree_depths": arguments.TreeDepthsArguments,
     "fp8_values": arguments.Fp8ValuesArguments,
     "backward": arguments.BackwardArguments,
+    "short_forward": short_arguments.ShortForwardArguments,
+    "short_backward": short_arguments.ShortBackwardArguments,
+    "bias_total": short_arguments.BiasTotalArguments,
     "pre_post": arguments.PrePost,
     "sum_parts": arguments.SumPartsArguments,
     "mask_bits": arguments.MaskBitsArguments,
@@ -74,6 +79,7 @@ class FakeGpu:
         return lambda *_: 0
 
     def empty(self, shape, strides, dtype):
+        assert type(shape) is type(strides) is tuple, "PyTorch's allocator takes no list and no torch.Size"
         self.allocations.append(torch.empty_strided(shape, strides, dtype=dtype).zero_())
         return self.allocations[-1]
 
@@ -113,6 +119,22 @@ def forget_plans():
     shortcuts.forget()
     for cached in (appends._plan, merges._plan, rotated_appends._plan, rotated_appends.has_kernel):
         cached.cache_clear()
+
+
+@contextlib.contextmanager
+def hopper_kernels(forward, backward=None):
+    """Each is "short" or "general", for calls of any length."""
+    with mock.patch.multiple(
+        short_tiles,
+        LONGEST=2**31,
+        forward_pays=lambda *_: forward == "short",
+        backward_pays=lambda *_: (backward or forward) == "short",
+    ):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 @contextlib.contextmanager

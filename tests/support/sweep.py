@@ -79,6 +79,9 @@ def _kind(family, index, seed):
     if family == "latent" or (family, index) == ("infer", 1):
         dim, v_dim = rng.choice([(320, 320), (512, 264), (576, 512)]) if index else (576, 512)
         case, features = replace(case, dim=dim, v_dim=v_dim), features - {"mask", "bias"}
+    if family.startswith("train") and index % 8 == 2:  # a pair of CTAs takes these
+        dim, v_dim = rng.choice([(512, 512), (512, 512), (336, 272), (64, 448)])
+        case = replace(case, dim=dim, v_dim=v_dim)
     if family not in _WITHOUT_CACHE:
         paged = "paged" in family or (family == "latent" and index != 1)
         fp8 = rng.choice(["", "", "kv", "kv" if index % 2 else "qkv"]) if family != "latent" else "kv" * (index == 0)

@@ -31,7 +31,8 @@ MODES = (OUT, LSE, GRAD, LSE_GRAD)
 def in_hopper_scope(call, mode):
     """What the Hopper kernels promise to run."""
     dim, dim_v, fp8 = call.q.shape[-1], call.v.shape[-1], call.k.dtype == FP8
-    if max(dim, dim_v) > 256 and (mode.gradients or call.options.keys() & {"mask", "bias"}):
+    serves = fp8 or call.options.keys() & {"block_table", "tree_mask"}
+    if max(dim, dim_v) > (256 if serves else 512) and (mode.gradients or call.options.keys() & {"mask", "bias"}):
         return False
     if "tree_mask" in call.options and mode.gradients:
         return False
@@ -50,9 +51,10 @@ def in_triton_scope(call, mode):
 class Target(NamedTuple):
     device: str
     backend: str
+    kernels: str = ""  # "short" or "general": conftest.py gives a test with this `target` those of Hopper's if it can
 
     def __str__(self):
-        return f"{self.device}-{self.backend}"
+        return "-".join(filter(None, self))
 
     @property
     def ours(self):
@@ -120,8 +122,9 @@ class Target(NamedTuple):
 
 # With TRITON_INTERPRET=1, every test of the Triton kernels runs on the CPU instead.
 TRITON = Target("cpu" if INTERPRETED else "cuda", "triton")
-TARGETS = [Target("cpu", name) for name in ("blockwise", "flash")]
-TARGETS += [Target("cuda", name) for name in ("hopper", "cudnn", "flash", "efficient", "blockwise")] + [TRITON]
+GENERAL, SHORT = (Target("cuda", "hopper", kernels) for kernels in ("general", "short"))
+TARGETS = [*(Target("cpu", name) for name in ("blockwise", "flash")), GENERAL, SHORT]
+TARGETS += [Target("cuda", name) for name in ("cudnn", "flash", "efficient", "blockwise")] + [TRITON]
 
 
 def on(targets):

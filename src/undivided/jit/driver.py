@@ -149,6 +149,10 @@ class Launch:
             _library().cuLaunchKernelEx, structs.reference(config), kernel.handle, pointers, None
         )
 
+    def reshape(self, threads: int, shared_bytes: int) -> None:
+        """For a kernel that takes any number of threads, and up to its own `shared_bytes`."""
+        self._config.block_x, self._config.shared_bytes = threads, shared_bytes
+
     def __call__(self, blocks: int, stream: int) -> None:
         config = self._config
         config.grid_x, config.stream = blocks, stream

@@ -7,9 +7,12 @@ import torch
 from undivided import jit
 from undivided.backends.common.batches import fits_32_bits
 from undivided.backends.common.plans import KernelPlan
+from undivided.backends.hopper import variants
 from undivided.backends.hopper.backward import BackwardPass
 from undivided.backends.hopper.configs import GROUP_ROWS
 from undivided.backends.hopper.forward import ForwardPass
+from undivided.backends.hopper.short import tiles as short_tiles
+from undivided.backends.hopper.short.choice import BackwardChoice, ForwardChoice
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
@@ -40,8 +43,10 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield f"takes head sizes that are multiples of {step}, not {dim} and {dim_v}"
     if dim > 576 or dim_v > 512:
         yield f"takes head sizes up to 576 and 512, not {dim} and {dim_v}"
-    elif max(dim, dim_v) > 256 and (spec.masked or spec.biased or spec.options.needs_grad):
-        yield f"takes head sizes above 256 ({dim} and {dim_v}) only without gradients, a mask or a bias"
+    elif variants.needs_pair(spec) and max(dim, dim_v) > 512:
+        yield f"takes head sizes above 512 ({dim} and {dim_v}) only without gradients, a mask or a bias"
+    elif variants.needs_pair(spec) and not variants.may_pair(spec):
+        yield f"takes a mask or a bias at head sizes above 256 ({dim} and {dim_v}) only without pages, FP8 or a tree"
     if spec.tree and spec.options.needs_grad:
         yield "takes a tree_mask only without gradients"
 
@@ -52,6 +57,8 @@ def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
 
 
 def plan(spec: Spec) -> KernelPlan:
+    if short_tiles.serves(spec):
+        return KernelPlan(spec, ForwardChoice, BackwardChoice)
     return KernelPlan(spec, ForwardPass, BackwardPass)
 
 

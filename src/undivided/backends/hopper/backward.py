@@ -77,11 +77,10 @@ class _Loop:
         lay_out_rows(self._dqk, dqk)
         lay_out_rows(self._dv, of.dv)
         self.arguments.heads_per_tile = heads = sizes.heads // dqk.heads
-        self._call.set_blocks(config.block, heads * (2 * (config.dim + config.dim_v) + 4 * config.dim * config.fused))
+        self._call.set_blocks(config.block, heads * (config.row_bytes + 4 * config.dim * config.fused))
         self._call.resize(sizes)
-        self._blocks = min(
-            tiles or calls.tiles(self._spec, sizes, dqk.seq, dqk.heads, config.tile_rows), self._machine.sms
-        )
+        tiles = tiles or calls.tiles(self._spec, sizes, dqk.seq, dqk.heads, config.tile_rows)
+        self._blocks = config.blocks(tiles, self._machine.sms)
 
     def __call__(
         self, problem: Problem, inputs: ScoreInputs | None, addresses: tuple[int, ...], pre_post: PrePost
@@ -157,9 +156,8 @@ class BackwardPass:
             written = self._bias_gradient.allocate(loop.arguments.dbias)
             loop(problem, inputs, addresses, pre_post)
             d_bias = self._bias_gradient.total(written.values)
-        if inputs is not None and problem.sinks is not None and problem.sinks.requires_grad:
-            deltas = workspace[delta // 4 :][: stats.numel() // 2].view(stats.shape[:3])
-            d_sinks = _sinks_gradient(inputs, result, deltas, d_lse).to(problem.sinks.dtype)
+        if problem.sinks is not None and problem.sinks.requires_grad:
+            d_sinks = sinks_gradient(problem, result, workspace[delta // 4 :][: stats.numel() // 2], d_lse)
         return Gradients(dq, dk, dv, d_bias, d_sinks)
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
@@ -205,11 +203,12 @@ class BackwardPass:
         return self._configs[0].queue_depth > 0 and has_waves and is_even and not is_short_triangle
 
 
-def _sinks_gradient(inputs: ScoreInputs, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:
-    assert inputs.sinks is not None
+def sinks_gradient(problem: Problem, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:
+    """`delta` is flat."""
+    assert problem.sinks is not None
     assert result.lse is not None
     assert result.stats is not None
     # A query that saw no key has only the sink, and may have anything as its d_out.
     fully_masked = result.stats[..., 1] == torch.inf
-    delta = torch.where(fully_masked, 0 if d_lse is None else -d_lse, delta)
-    return gradients.sinks_gradient(inputs.sinks.detach(), result.lse, delta)
+    delta = torch.where(fully_masked, 0 if d_lse is None else -d_lse, delta.view(fully_masked.shape))
+    return gradients.sinks_gradient(problem.sinks.detach().float(), result.lse, delta).to(problem.sinks.dtype)

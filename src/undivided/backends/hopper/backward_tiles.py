@@ -1,12 +1,14 @@
 """Chooses the backward kernels: the fewest passes, with the widest blocks that fit."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from undivided.backends.hopper import shared_memory
 from undivided.backends.hopper.configs import Backward, Config, PrePost, SumParts, round_up
-from undivided.backends.hopper.variants import DTYPE_NAMES, bias_bits, block_widths, constants
+from undivided.backends.hopper.variants import DTYPE_NAMES, bias_bits, block_widths, constants, may_pair, of_pair
+from undivided.core.problem import Problem
 from undivided.core.spec import Spec
 
 PRE_POST_ROWS = 32  # that a CTA of pre_post.cu takes
@@ -32,10 +34,14 @@ def kernels(spec: Spec, bias_grad: bool) -> list[Config]:
     return [*loops, *around, *of_bias, sum_parts(spec)]
 
 
+def kernels_for(spec: Spec, problem: Problem) -> list[Config]:
+    return kernels(spec, problem.bias is not None and problem.bias.requires_grad)
+
+
 def passes(spec: Spec) -> tuple[Backward, ...]:
     """The fewest passes that together give dQ, dK and dV."""
     fitting = functools.partial(_fitting, spec)
-    if not spec.options.deterministic and spec.dim <= 128:
+    if not spec.options.deterministic and spec.dim <= 128 and not may_pair(spec):
         width = 128 if spec.dim <= 64 else 64
         if fused := next(fitting([width], by_keys=True, want_dqk=True, want_dv=True, fused=True), None):
             return (fused,)
@@ -66,8 +72,11 @@ def sum_parts(spec: Spec) -> SumParts:
 def _fitting(spec: Spec, widths: list[int], **flags: Any) -> Iterator[Backward]:
     fields: dict[str, Any] = constants(spec) | flags | {"sinks": False}  # sinks are in the saved statistics
     buffering = _fused_buffering(spec) if flags.get("fused") else _BUFFERING
-    configs = (Backward(**fields, **buffers._asdict(), block=width) for width in widths for buffers in buffering)
-    return filter(_fits, configs)
+    choices = [*itertools.product(widths, buffering)]
+    if may_pair(spec):
+        fields |= of_pair(spec)
+        choices.append((widths[-1], _Buffers(stages=1)))  # beside a bias, the widest heads leave room for no more
+    return filter(_fits, (Backward(**fields, **buffers._asdict(), block=width) for width, buffers in choices))
 
 
 def _fits(config: Backward) -> bool:
@@ -85,6 +94,6 @@ def _registers_for_results(config: Backward) -> int:
     option_count = config.masked + bool(config.bias_bits) + config.softcap + config.alibi + config.dropout
     scales_apart = config.prescale and not config.bias_bits
     has_dear_bias_gradient = config.want_dbias and (config.dropout or config.bias_bits == 32)
-    if option_count > 2 or scales_apart or has_dear_bias_gradient:
+    if option_count > 2 or scales_apart or has_dear_bias_gradient or config.paired:
         return 184
     return 208 if config.block <= 48 else 192

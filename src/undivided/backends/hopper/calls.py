@@ -74,7 +74,7 @@ class CallWriter:
         self._scoring, self._schedule, self._pages = call.scoring, call.schedule, call.pages
         self._batch, self._bias_map = BatchWriter(spec, call.batch), driver.TensorMapWriter(call.bias)
         self._descales = [(name, getattr(call, name)) for name in spec.given if name.startswith("descale_")]
-        _write_numbers(call.scoring, spec)
+        write_numbers(call.scoring, spec)
         # Where all tiles of a head cost the same, the last section needs no more heads than the others. Under a mask,
         # a few dear tiles may have to be balanced by many cheap ones.
         self._last_section_bytes = _L2_BUDGET * (2 if spec.masked else spec.options.right is not None)
@@ -132,7 +132,7 @@ class CallWriter:
         if mask is not None:
             planned = mask.arguments
             call.mask, call.mask_plan = planned.mask, planned.by_keys if self._by_keys else planned.by_queries
-            call.mask_batch.table = _address(mask.batch_table)
+            call.mask_batch.table = address(mask.batch_table)
         if bias is not None:
             self._point_at_bias(bias)
         if slopes is not None:
@@ -148,13 +148,13 @@ class CallWriter:
             batch = sizes.batch if table is None else entries
             layout = Layout(batch, sizes.seq_q, sizes.heads, keys, batch_stride, row_stride, head_stride)
             lay_out_map(self._bias_map, layout, values.itemsize, *self._bias_box)
-            call.bias_has_keys, call.bias_batch.table = has_keys, _address(table)
+            call.bias_has_keys, call.bias_batch.table = has_keys, address(table)
             self._schedule.batch_first = batch > 1 and batch_stride == 0 and head_stride != 0
             self._of_bias = geometry if table is None else None
         self._bias_map.point_at(values.data_ptr())
 
 
-def _write_numbers(scoring: Scoring, spec: Spec) -> None:
+def write_numbers(scoring: Scoring, spec: Spec) -> None:
     options = spec.options
     scoring.drop_below, scoring.keep_factor = dropout.threshold(options.dropout), 1 / (1 - options.dropout)
     scoring.scale, scoring.cap_scale = options.scale, options.scale / options.softcap if options.softcap else 0
@@ -163,5 +163,5 @@ def _write_numbers(scoring: Scoring, spec: Spec) -> None:
     scoring.units.unit, scoring.units.exponent = unit, unit * math.log2(math.e)
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()

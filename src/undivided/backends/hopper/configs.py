@@ -18,6 +18,7 @@ class Config:
     file: ClassVar[str]
 
     dtype: str = "bf16"
+    paired: bool = False  # two CTAs take each tile, and the head sizes are those of their halves
     # Makes a wait that would never end trap.
     watchdog: bool = field(default_factory=lambda: os.environ.get("UNDIVIDED_WATCHDOG") == "1")
 
@@ -112,6 +113,15 @@ class Attention(Config):
     tree: bool = False
     tree_depths: bool = False
 
+    def blocks(self, tiles: int, sms: int) -> int:
+        """Of a persistent launch."""
+        return 2 * min(tiles, sms // 2) if self.paired else min(tiles, sms)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of K and V."""
+        return 2 * (self.dim + self.dim_v) * (1 + self.paired)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Values(Attention):
@@ -159,7 +169,8 @@ class Forward(Attention):
 
     @functools.cached_property
     def staged(self) -> bool:
-        return self.q_buffers == 2 and self.pack_gqa == 1 and self.halves == 1 and not (self.split or self.bias_bits)
+        is_whole = self.pack_gqa == 1 and self.halves == 1 and not (self.split or self.paired)
+        return self.q_buffers == 2 and is_whole and not self.bias_bits
 
     @property
     def rounded_sums(self) -> bool:

@@ -127,7 +127,7 @@ class ForwardPass:
         jobs = calls.tiles(spec, sizes, sizes.seq_q, sizes.heads, config.tile_span) // config.pack_gqa
         if config.split:
             jobs += self._splits.resize(sizes, config)
-        self._blocks = min(sms, jobs)
+        self._blocks = config.blocks(jobs, sms)
 
     def _switch_to(self, kernels: _Kernels) -> None:
         config = kernels.config
@@ -136,7 +136,7 @@ class ForwardPass:
         k.set_box(rows, from_memory=config.reads_once)
         v.set_box(config.dim_v if config.fp8_mma else rows, from_memory=config.reads_once)
         self._k, self._v = self._rows if config.gathers else self._maps
-        self._call.set_blocks(config.block_k, 2 * (config.dim + config.dim_v), config.pack_gqa)
+        self._call.set_blocks(config.block_k, config.row_bytes, config.pack_gqa)
         self._kernels = kernels
 
     def _lay_out_output(self, out: Layout) -> None:
@@ -149,7 +149,7 @@ class ForwardPass:
         config = forward_tiles.choose(spec, of_sizes)
         launch.compile_soon([*kernels(config), *mask_plans.kernels(spec, sizes)])
         if spec.options.needs_grad:
-            launch.compile_soon(backward_tiles.kernels(spec, problem.bias is not None and problem.bias.requires_grad))
+            launch.compile_soon(backward_tiles.kernels_for(spec, problem))
         self._by_class[of_sizes] = _Kernels(
             config,
             config.staged,

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from undivided.backends.hopper import shared_memory
 from undivided.backends.hopper.configs import GROUP_ROWS, Forward, round_up
 from undivided.backends.hopper.size_classes import PROMPT_KEYS, THREE_GROUPS, TWO_GROUPS, SizeClass, third_group
-from undivided.backends.hopper.variants import block_widths, constants
+from undivided.backends.hopper.variants import WIDEST_HEAD, block_widths, constants, may_pair, needs_pair, of_pair
 from undivided.core.spec import Spec
 
 _LEAST_PIECE = 16  # rows of a copy; smaller ones are too many for TMA
 _LINE_BYTES = 128
 _WIDE_CACHE = 256  # channels of K and V, from which two blocks of 64 keys keep memory busy
-_WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
 
 
 class _Buffers(NamedTuple):
@@ -35,7 +34,7 @@ _FP8_QK_BUFFERING = [_Buffers(*counts, fp8_stages=2) for counts in ((3, 2), (3, 
 
 def may_read_v_in_k(spec: Spec) -> bool:
     """Whether two warpgroups can each read half of V, in whole panels of 64 columns, from K's block."""
-    return _WIDEST_HEAD < spec.dim_v <= spec.dim and round_up(spec.dim_v, 128) <= round_up(spec.dim, 64)
+    return WIDEST_HEAD < spec.dim_v <= spec.dim and round_up(spec.dim_v, 128) <= round_up(spec.dim, 64)
 
 
 def choose(spec: Spec, sizes: SizeClass) -> Forward:
@@ -50,6 +49,9 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
         fields |= {"fp8_mma": True, "fp8_cache": False, "prescale": False}
         # The products are so quick that a step's fixed costs tell, so blocks are as wide as the registers allow.
         return _first_that_fits(fields, [224 if spec.dim_v <= 128 else 128], _FP8_BUFFERING)
+    elif needs_pair(spec) or (may_pair(spec) and not sizes.v_in_k):
+        buffering = _BIAS_BUFFERING[1:] if spec.biased else _TWO_STAGES
+        return _first_that_fits(fields | of_pair(spec), block_widths(spec, 64), buffering)
     elif sizes.most_keys and _suits_few_keys(spec):
         # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
         width = PROMPT_KEYS if sizes.most_keys == PROMPT_KEYS else 128 if widest <= 64 else 64
@@ -58,9 +60,9 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
 
     fields |= {"gathers": sizes.page % _LEAST_PIECE > 0, "fp8_qk": spec.fp8_q}
     width = 128 if spec.dim_v <= 128 else 96 if spec.dim_v <= 192 else 64
-    if widest > _WIDEST_HEAD:
+    if widest > WIDEST_HEAD:
         fields["block_q"] = GROUP_ROWS
-        if spec.dim_v > _WIDEST_HEAD:  # the other warpgroup takes half of the output
+        if spec.dim_v > WIDEST_HEAD:  # the other warpgroup takes half of the output
             fields |= {"dim_v": round_up(spec.dim_v, 128), "v_in_k": sizes.v_in_k and not spec.fp8_q}
     elif sizes.height == THREE_GROUPS:
         fields["block_q"], width = THREE_GROUPS, third_group(widest).width
@@ -107,4 +109,4 @@ def _suits_few_keys(spec: Spec) -> bool:
 def _has_both_products_in_fp8(spec: Spec) -> bool:
     """Other calls with FP8 queries have only QK in FP8, and widen V."""
     scoring = spec.masked, spec.biased, spec.tree, spec.alibi, spec.options.softcap, spec.options.dropout
-    return spec.fp8_q and not (spec.packed or spec.paged or any(scoring)) and max(spec.dim, spec.dim_v) <= _WIDEST_HEAD
+    return spec.fp8_q and not (spec.packed or spec.paged or any(scoring)) and max(spec.dim, spec.dim_v) <= WIDEST_HEAD

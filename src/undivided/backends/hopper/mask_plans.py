@@ -11,7 +11,7 @@ from undivided.backends.common.broadcasting import collapse, flat_batch, steps
 from undivided.backends.common.kept_plans import kept
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import configs, launch
-from undivided.backends.hopper.arguments import MaskBitsArguments, MaskPlanArguments, PerHead
+from undivided.backends.hopper.arguments import Mask, MaskBitsArguments, MaskPlanArguments, PerHead
 from undivided.core.problem import Problem, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
@@ -49,7 +49,7 @@ class MaskPlanner:
         self._bits, self._plan = structs.new(MaskBitsArguments), structs.new(MaskPlanArguments)
         plan = self._plan
         self._parts = plan.by_queries.cells, plan.by_keys.cells, plan.by_queries.order, plan.by_keys.order
-        self._source, self._mask_bits, self._mask_intervals = self._bits.source, plan.mask.bits, plan.mask.intervals
+        self._source, self._mask_bits = self._bits.source, plan.mask.bits
         self._bound = functools.cache(functools.partial(_bound, machine, self._bits, plan))
         self._geometry: Hashable = None
 
@@ -76,15 +76,7 @@ class MaskPlanner:
         return self._planned(memory, table)
 
     def _of_forms(self, intervals: Tensor | None, bits: Tensor | None, sizes: Sizes) -> PlannedMask:
-        """A spec has the same forms in every call."""
-        mask = self._plan.mask
-        if intervals is not None:
-            batch_stride, head_stride, *_ = steps(intervals)
-            _lay_out(self._mask_intervals, batch_stride // 2, head_stride // 2)
-            self._mask_intervals.data, mask.intervals_per_key = intervals.data_ptr(), intervals.shape[3]
-        if bits is not None:
-            self._lay_out_bits(steps(bits))
-            self._mask_bits.data = bits.data_ptr()
+        point_at_forms(self._plan.mask, intervals, bits)
         batch, heads = (max(x.shape[axis] for x in (intervals, bits) if x is not None) for axis in (0, 1))
         self._resize_plans(batch, heads, sizes)
         return self._planned(self._machine.empty((self._plan_entries,), (1,), torch.int64), None)
@@ -109,14 +101,9 @@ class MaskPlanner:
         config = configs.MaskBits(aligned=aligned)
         self._make_bits, self._bit_blocks = self._bound(config), -(-arguments.threads // config.threads)
         self._bit_entries = batch * heads * lines * seq_k
-        self._lay_out_bits(
-            ((batch > 1) * heads * lines * seq_k, (heads > 1) * lines * seq_k, (lines > 1) * seq_k, seq_k > 1)
-        )
+        of_bits = (batch > 1) * heads * lines * seq_k, (heads > 1) * lines * seq_k, (lines > 1) * seq_k, seq_k > 1
+        _lay_out_bits(self._plan.mask, of_bits)
         self._resize_plans(batch, heads, sizes)
-
-    def _lay_out_bits(self, strides: Sequence[int]) -> None:
-        _lay_out(self._mask_bits, *strides[:2])
-        self._plan.mask.cell_stride, self._plan.mask.key_stride = strides[2:]
 
     def _resize_plans(self, batch: int, heads: int, sizes: Sizes) -> None:
         plan, seq_q, seq_k = self._plan, sizes.seq_q, sizes.seq_k
@@ -135,6 +122,22 @@ class MaskPlanner:
             (self._bound(config), batch * heads * (query_words * key_words if config.classify else 2))
             for config in _planning(seq_q, seq_k)
         ]
+
+
+def point_at_forms(mask: Mask, intervals: Tensor | None, bits: Tensor | None) -> None:
+    """A spec has the same forms in every call."""
+    if intervals is not None:
+        batch_stride, head_stride, *_ = steps(intervals)
+        _lay_out(field := mask.intervals, batch_stride // 2, head_stride // 2)
+        field.data, mask.intervals_per_key = intervals.data_ptr(), intervals.shape[3]
+    if bits is not None:
+        _lay_out_bits(mask, steps(bits))
+        mask.bits.data = bits.data_ptr()
+
+
+def _lay_out_bits(mask: Mask, strides: Sequence[int]) -> None:
+    _lay_out(mask.bits, *strides[:2])
+    mask.cell_stride, mask.key_stride = strides[2:]
 
 
 def _bound(machine: Machine, bits: MaskBitsArguments, plan: MaskPlanArguments, config: configs.Config) -> driver.Launch:

@@ -5,11 +5,10 @@ import math
 from typing import NamedTuple
 
 from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forward, round_up
+from undivided.backends.hopper.short.configs import Short
 
 LIMIT = 227 * 1024
 
-# Bytes for the barriers and the board, which memory.cuh declares after the buffers. The backward has none to spare.
-_ALLOWANCE = {Forward: 1900, Backward: 1504}
 _LINE_BYTES = 128  # over which the swizzle works
 _MATRIX_ALIGNMENT = 1024
 _WARPS = 4  # in a warpgroup
@@ -29,11 +28,21 @@ _Buffer = tuple[str, _Type, tuple[int, ...] | int]
 
 def size(config: Config) -> int:
     """In bytes. An empty buffer still takes one, so a matrix after it would cost 1 KiB of alignment."""
+    if isinstance(config, Short):
+        return LIMIT  # each launch asks for what its tiles need
     end = 0
     for _, item, shape in _buffers(config):
         count = shape if isinstance(shape, int) else math.prod(shape)
         end = round_up(end, item.alignment) + count * item.size if count else end + 1
-    return end and round_up(end + _ALLOWANCE[type(config)], _MATRIX_ALIGNMENT)
+    return end and round_up(end + _allowance(config), _MATRIX_ALIGNMENT)
+
+
+def _allowance(config: Config) -> int:
+    """Bytes for the barriers and the board, which memory.cuh declares after the buffers."""
+    if not isinstance(config, Backward):
+        return 1900
+    # The backward has none to spare. A pair's widest kernels fit only if each stage's four barriers are counted.
+    return 1384 + 32 * config.stages if config.paired else 1504
 
 
 def cpp_members(config: Config) -> str:
@@ -69,6 +78,7 @@ def _of_forward(c: Forward) -> list[_Buffer]:
         ("bias", _bias_block(c.block_k, False, c.bias_bits), bool(c.bias_bits) * row_groups * c.bias_stages),
         ("ones", _Type("Ones", 8 * _LINE_BYTES), int(c.rounded_sums)),
         ("p", _VECTOR, (c.halves - 1) * GROUP_ROWS * (c.block_k // 8 + 1)),
+        *_inboxes(c.block_k, c.paired * row_groups),
     ]
 
 
@@ -80,12 +90,21 @@ def _of_backward(c: Backward) -> list[_Buffer]:
         ("qk_block", _matrix(c.block, c.dim), (c.stages,)),
         ("vdo_block", _matrix(c.block, c.dim_v), (c.stages,)),
         ("vdo_tile", _matrix(GROUP_ROWS, c.dim_v), c.needs_ds * groups),
+        *_inboxes(c.block, c.paired * groups * (1 + c.needs_ds)),
         ("ds", _matrix(c.tile_rows, c.block), c.fused * 2),
         ("dq", _Type("SumStage", 16 * 64 * 4, 128), c.fused * groups * _WARPS),
         ("queues", _Type("BackgroundQueue", 1024 * c.queue_depth, 16), bool(c.queue_depth) * _WARPS),
         ("bias", _bias_block(c.block, c.by_keys, c.bias_bits), bool(c.bias_bits) * groups * c.bias_stages),
         ("statistics", _Type("Statistics", 3 * 4 * queries + 8, 8), (copies,)),
     ]
+
+
+def _inboxes(width: int, count: int) -> list[_Buffer]:
+    return (
+        [("inboxes", _Type(f"Inbox<ScoreParts<{width // 2}>>", GROUP_ROWS * width * 4 + 16, 16), (count,))]
+        if count
+        else []
+    )
 
 
 @functools.cache

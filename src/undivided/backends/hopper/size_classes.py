@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from undivided.backends.hopper.configs import GROUP_ROWS
-from undivided.backends.hopper.variants import bias_bits
+from undivided.backends.hopper.variants import bias_bits, needs_pair
 from undivided.core.problem import Sizes
 from undivided.core.spec import Spec
 
@@ -61,7 +61,8 @@ def size_class(
     else:
         longest = seq_q
 
-    if not (options.needs_grad or options.dropout or (options.deterministic and (spec.masked or spec.biased))):
+    is_training = options.needs_grad or options.dropout
+    if not (is_training or needs_pair(spec) or (options.deterministic and (spec.masked or spec.biased))):
         pack_gqa = _heads_in_a_warpgroup(sizes.heads // sizes.kv_heads)
         if options.deterministic:
             # Packed keys give no bound on a sequence's length, and so none on the memory for its chunks.

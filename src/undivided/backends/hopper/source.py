@@ -7,6 +7,7 @@ from pathlib import Path
 
 from undivided.backends.hopper import arguments, helper_arguments, shared_memory
 from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.short import arguments as short_arguments
 from undivided.jit import structs
 from undivided.jit.source import Source
 
@@ -31,7 +32,8 @@ def _included(file: str) -> frozenset[str]:
 
 @functools.cache
 def _fields() -> str:
-    kinds = {name: kind for name, kind in (vars(arguments) | vars(helper_arguments)).items() if hasattr(kind, "FIELDS")}
+    declared = vars(arguments) | vars(helper_arguments) | vars(short_arguments)
+    kinds = {name: kind for name, kind in declared.items() if hasattr(kind, "FIELDS")}
     macros = (f"#define FIELDS_{name} {structs.cpp_fields(kind)}\n" for name, kind in kinds.items())
     return "".join(("#pragma once\n#define FIELDS(name) FIELDS_##name\n", *macros))
 
@@ -74,6 +76,7 @@ def source(config: Config) -> Source:
         "stream_slots": STREAM_SLOTS,
     }
     constants = f'#define KERNEL {name}\n#define DTYPE "{dtype}"\n'
+    constants += f"#define CLUSTER {'__cluster_dims__(2, 1, 1)' * config.paired}\n"
     constants += f"#define SHARED_BUFFERS {shared_memory.cpp_members(config)}\n"
     constants += "".join(f"constexpr int {key.upper()} = {int(value)};\n" for key, value in fields.items())
     products = "".join(

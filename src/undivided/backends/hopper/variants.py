@@ -8,6 +8,7 @@ from undivided.backends.hopper.configs import round_up
 from undivided.core.spec import Spec
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+WIDEST_HEAD = 256  # whose output fits one warpgroup's registers
 _HUGE_SCORE = 700  # just under `Reference::HUGE` in reference.cuh, which is in log2
 
 
@@ -27,6 +28,22 @@ def needs_depths(spec: Spec) -> bool:
     """Whether something goes by the positions of a tree's nodes."""
     options = spec.options
     return spec.tree and (spec.alibi or options.left is not None or options.right is not None)
+
+
+def may_pair(spec: Spec) -> bool:
+    """Whether the heads are too wide for one CTA, in a kind of call that a pair of them can take."""
+    is_wide = WIDEST_HEAD < max(spec.dim, spec.dim_v) <= 2 * WIDEST_HEAD
+    return is_wide and not (spec.paged or spec.fp8_cache or spec.tree)
+
+
+def needs_pair(spec: Spec) -> bool:
+    """The loop for wide heads in one CTA is for serving."""
+    return max(spec.dim, spec.dim_v) > WIDEST_HEAD and (spec.masked or spec.biased or spec.options.needs_grad)
+
+
+def of_pair(spec: Spec) -> dict[str, Any]:
+    """The fields that differ from `constants` there. A warp stores 32 columns at a time."""
+    return {"paired": True, "dim": round_up(spec.dim, 64) // 2, "dim_v": round_up(spec.dim_v, 64) // 2}
 
 
 def constants(spec: Spec) -> dict[str, Any]:

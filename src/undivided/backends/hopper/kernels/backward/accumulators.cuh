@@ -30,7 +30,7 @@ template <int COLUMNS> class Accumulator {
     Place at = tile.rows.below(first);
     if (BY_KEYS) at.head = u32(tile.columns.head) / arguments.heads();  // tiles that share a KV head write apart
     auto pair = [&](int i) { return round_pair(sum[2 * i] * factor, sum[2 * i + 1] * factor); };
-    tensor.write<COLUMNS>(pair, own_rows(at, tile.rows_to_write - first));
+    tensor.from_column(rank_in_pair() * COLUMNS).write<COLUMNS>(pair, own_rows(at, tile.rows_to_write - first));
   }
 
  private:

@@ -12,7 +12,8 @@
 //   WANT_DV    dV += P dO               WANT_DBIAS   dBias += dS
 //
 // A FUSED kernel does everything in five products, but adds to dQ in no fixed order. The others write each gradient
-// once, so two or three of them in a row are deterministic, and hold larger heads in their registers.
+// once, so two or three of them in a row are deterministic, and hold larger heads in their registers. With PAIRED, two
+// CTAs take each tile and half of its channels, and add up their S and dP (see partner.cuh).
 //
 // Warps
 //   0    plans tiles, and posts them on the board (see tiles.cuh)
@@ -37,6 +38,9 @@ constexpr int FIRST_CONSUMER = (THREADS - GROUPS * WARPGROUP) / WARP;
 // Summed over one thread of each warpgroup. The SM has 512, but a launch gives all warpgroups one multiple of 8.
 constexpr int ALL_REGISTERS = BACKGROUND ? 512 : 504;
 constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - (1 + BACKGROUND) * PRODUCER_REGISTERS) / GROUPS;
+// Then the final scores are still the tanh, or -inf, so the derivative needs no copy of it. Dropout rules that out,
+// since it marks all of P before dP is known. Such scores are too small to have a base.
+constexpr bool SCORE_IS_TANH = SOFTCAP && !PRESCALE && !ALIBI && !DROPOUT;
 // So many of a thread's P are computed while the product for dP runs. With all, the tightest kernels would spill.
 constexpr int EARLY = SCORE_IS_TANH ? 0 : BACKGROUND && BLOCK == 64 && !DROPOUT ? SCORES / 2 : SCORES;
 static_assert(!DROPOUT || EARLY == SCORES, "dropout marks all of P at once");
@@ -45,7 +49,7 @@ class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warp)
       : arguments(arguments), scoring(arguments.call.scoring), shared(shared), group(warp / 4), ping_pong{group},
-        scorer(arguments.call, shared, group), dq(arguments, shared, warp, lane) {}
+        scorer(arguments.call, shared, group), partner(shared, group), dq(arguments, shared, warp, lane) {}
 
   DEVICE void run() {
     ping_pong.open();
@@ -85,6 +89,7 @@ class Consumer {
   const u32 lane = held(lane_index());
   const PingPong<GROUPS> ping_pong;
   Scorer<BLOCK, BY_KEYS, Shared> scorer;
+  ScoresPartner partner;
   u32 count = 0;  // of tiles
   Select<FUSED, FusedDq, NoFusedDq> dq;
   Ring<STAGES> ring;
@@ -110,10 +115,18 @@ class Consumer {
     ping_pong.await();
     start_dot_rows<DIM>(s, shared.qk_tile[count % QK_BUFFERS][group], shared.qk_block[ring.slot]);
     if constexpr (NEEDS_DS) {
+      send_s(s);  // it travels while the product for dP runs
       shared.vdo_block_pipe.await_full(ring);
       start_dot_rows<DIM_V>(dp, shared.vdo_tile[group], shared.vdo_block[ring.slot]);
     }
     ping_pong.pass();
+    if (!NEEDS_DS) send_s(s);
+  }
+
+  DEVICE void send_s(Scores& s) {
+    partner.open_step();
+    if (PAIRED) mma_wait<0>(s);
+    partner.send(0, s);
   }
 
   // Here and below, each buffer is released by its last reader.
@@ -132,6 +145,11 @@ class Consumer {
   DEVICE void compute_p_and_ds(Scores& s, Scores& dp, const StepStatistics& statistics, bool ends_tile) {
     Scores &p = s, &ds = dp;
     finish_s(s, ends_tile);
+    if (PAIRED && NEEDS_DS) {  // dP travels while S is exponentiated
+      finish_dp(dp, ends_tile);
+      partner.send(1, dp);
+    }
+    partner.add(0, s);
     scorer.softcap(s);
     Scores capped;  // takes registers only where the softcap's derivative reads it
     UNROLL for (int i = 0; i < SCORES; ++i) capped[i] = s[i];
@@ -140,17 +158,17 @@ class Consumer {
 
     auto exponentiate = [&](int i) { return exp2_approx(fmaf(s[i], scoring.units.exponent, -statistics.shift(i))); };
     UNROLL for (int i = 0; i != EARLY; ++i) p[i] = exponentiate(i);
-    DropoutGradient::mark(p, scorer);
+    DropoutGradient::mark(p, [&] { return scorer.dropout(); });
     pin(p);
 
-    if (NEEDS_DS) finish_dp(dp, ends_tile);
+    if (NEEDS_DS) PAIRED ? partner.add(1, dp) : finish_dp(dp, ends_tile);
     UNROLL for (int i = 0; i < SCORES; ++i) {
       float tanh = SCORE_IS_TANH ? s[i] : capped[i];
       float probability = i >= EARLY ? exponentiate(i) : DropoutGradient::unmark(p[i]);
       float delta = statistics.delta(i);
       p[i] = DropoutGradient::apply(p[i], probability, scoring);
       if (NEEDS_DS) ds[i] = DropoutGradient::ds(probability, p[i], dp[i], delta);
-      SoftcapGradient::chain(ds[i], tanh);
+      if (WANT_DQK) SoftcapGradient::chain(ds[i], tanh);
     }
     if (!WANT_DQK) {
       __syncwarp();  // all lanes have read the statistics
@@ -163,7 +181,7 @@ class Consumer {
     const bool add = previous.exists();
     const Operand ds_operand = dqk.operand(ds), p_operand = dv.operand(p);
     if (!NEEDS_DS) shared.vdo_block_pipe.await_full(ring);
-    ping_pong.await();
+    if (!PAIRED) ping_pong.await();  // a pair's steps wait for their swaps, and one turn in each is enough
     dqk.start(ds_operand, shared.qk_block[ring.slot], add);
     dv.start(p_operand, shared.vdo_block[ring.slot], add);
     if (FUSED && add) {
@@ -174,7 +192,7 @@ class Consumer {
       finish_dqk_and_dv<1>();
       dq.add_to_sum(part, previous);
     } else {
-      ping_pong.pass();
+      if (!PAIRED) ping_pong.pass();
       dq.share_ds(ds_operand);
       finish_dqk_and_dv<0>();
       dq.finish_first_step(count);
@@ -187,12 +205,12 @@ class Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
   if (warp == 0 && elected()) shared.init();
-  __syncthreads();
+  sync_worker();
   if (warp < FIRST_CONSUMER) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) plan_tiles(arguments, shared);

@@ -11,7 +11,8 @@ struct BiasGradient {
 
   // All patches cost the same, so the CTAs take them in turn. Along the last three axes, one of the counts is 1.
   template <int ROWS, int WIDTH, class Planner> DEVICE void plan(Planner planner) const {
-    ROLLED for (u32 patch = blockIdx.x; patch < patches[0] * patches[1] * patches[2] * patches[3]; patch += gridDim.x) {
+    const u32 all = patches[0] * patches[1] * patches[2] * patches[3];
+    ROLLED for (u32 patch = worker_index(); patch < all; patch += worker_count()) {
       ROLLED for (u32 member = 0; member < members_per_patch(); ++member) {
         u32 of_patch = patch, of_member = member;
         int at[4];
@@ -51,7 +52,7 @@ template <int N> class BiasAccumulator {
   DEVICE void add(const float (&ds)[N], const BiasGradient& target, const Call& call, const Tile& tile, int first_row) {
     UNROLL for (int i = 0; i < N; ++i) sum[i] += ds[i];
     if (!uniform(tile.ends_patch)) return;
-    target.write(sum, call, tile, first_row);
+    if (!rank_in_pair()) target.write(sum, call, tile, first_row);
     UNROLL for (int i = 0; i < N; ++i) sum[i] = 0;
   }
 

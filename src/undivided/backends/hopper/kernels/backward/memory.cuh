@@ -26,16 +26,17 @@ struct Arguments {
 };
 
 using Scores = float[SCORES];
+using ScoresPartner = Select<PAIRED, Partner<SCORES, 1 + NEEDS_DS>, NoPartner>;  // for S, and dP
 using TileRing = Ring<QK_BUFFERS>;
 using BackgroundQueue = LoadQueue<BACKGROUND ? QUEUE_DEPTH : 1>;
 
 struct Shared {
-  SHARED_BUFFERS  // qk_tile, qk_block, vdo_block, vdo_tile, ds, dq, queues, bias and statistics: see shared_memory.py
+  SHARED_BUFFERS  // see shared_memory.py
   Pipe<QK_BUFFERS> qk_tile_pipe[GROUPS];
   Pipe<1> vdo_tile_pipe[GROUPS];
   Pipe<STAGES> qk_block_pipe, vdo_block_pipe;
   Pipe<BIAS_STAGES> bias_pipe[GROUPS];
-  Barrier summed[2];  // a tile's additions to dQ have landed
+  Array<Barrier, 2 * BACKGROUND> summed;  // a tile's additions to dQ have landed
   Barrier landed[3];  // for each loading warp's CleanLoader
   Board board;
 
@@ -48,9 +49,10 @@ struct Shared {
     }
     qk_block_pipe.init(BY_KEYS ? 2 : 1, GROUPS);
     vdo_block_pipe.init(1, GROUPS);
-    for (Barrier& barrier : summed) barrier.init(GROUPS * WARPGROUP / WARP);
+    UNROLL for (int i = 0; i < 2 * BACKGROUND; ++i) summed[i].init(GROUPS * WARPGROUP / WARP);
     for (Barrier& barrier : landed) barrier.init(1);
     board.init();
+    ScoresPartner::init(*this);
     fence_shared_for_async();
   }
 };

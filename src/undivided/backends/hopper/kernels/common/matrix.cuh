@@ -36,8 +36,9 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
   // From an address among a row's first 16 columns, so many times 16 columns further. The swizzle makes that an xor.
   static DEVICE u32 along(u32 address, int steps) { return (address ^ (steps % 4 * 32)) + steps / 4 * PANEL_BYTES; }
 
-  // The low word of a wgmma descriptor, whose second field is the distance between panels.
-  DEVICE u32 descriptor() const { return (panel(0) >> 4) + (PANEL_BYTES >> 4 << 16); }
+  // The low word of a wgmma descriptor, whose second field is the distance between panels. In a cluster, an address
+  // has the CTA's rank in its high bits.
+  DEVICE u32 descriptor() const { return ((PAIRED ? panel(0) & 0x3ffff : panel(0)) >> 4) + (PANEL_BYTES >> 4 << 16); }
   // What to add to it to start at another row (a multiple of 8) and column.
   static DEVICE constexpr u32 step(int row, int column) {
     return (column / LINE * PANEL_BYTES + row * LINE_BYTES + column % LINE * 2) >> 4;
@@ -45,7 +46,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
 
   // By a warp: starts to load WIDTH columns of a box of a tensor, and arrives at the barrier once.
   template <int WIDTH = COLUMNS, int BOX_ROWS = ROWS, bool ONCE = false>
-  DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = 0) {
+  DEVICE void load(const TensorMap& map, Place at, Barrier& landed, int column = rank_in_pair() * WIDTH) {
     if (!elected()) return landed.arrive_for_racecheck();
     landed.arrive_expecting(ceil_div(WIDTH, LINE) * BOX_ROWS * LINE_BYTES);
     UNROLL for (int i = 0; i < ceil_div(WIDTH, LINE); ++i)
@@ -89,7 +90,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
 template <int ROWS, int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map, Place at) {
   if (!elected()) return;
   ROLLED for (int row = 0; row < ROWS; row += GROUP_ROWS) {
-    UNROLL for (int column = 0; column < COLUMNS; column += LINE) prefetch_box(map, column, at.below(row));
+    UNROLL for (int column = 0; column < COLUMNS; column += LINE)
+      prefetch_box(map, rank_in_pair() * COLUMNS + column, at.below(row));
   }
 }
 
@@ -162,6 +164,17 @@ template <bool TO_F16 = false, int N> DEVICE void round_to_operand(u32 (&pairs)[
 template <int N> DEVICE void zero_rows_if(float (&values)[N], const bool (&chosen)[2]) {
   if (!__any_sync(ALL_LANES, chosen[0] | chosen[1])) return;
   UNROLL for (int i = 0; i < N; ++i) values[i] = chosen[half_of(i)] ? 0 : values[i];
+}
+
+// Over the four lanes that share a row.
+template <class T> DEVICE T quad_max(T x) {
+  x = max(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return max(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
 // Among four neighbouring lanes, item i of lane j becomes item j of lane i.

@@ -68,6 +68,37 @@ DEVICE void await_previous_kernel() {
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// ---- Workers, each of which takes whole tiles: a CTA, or with PAIRED two (see partner.cuh)
+
+DEVICE u32 worker_index() { return blockIdx.x >> PAIRED; }
+DEVICE u32 worker_count() { return gridDim.x >> PAIRED; }
+DEVICE int rank_in_pair() { return blockIdx.x & PAIRED; }
+
+// For all its threads, once the barriers are initialised.
+DEVICE void sync_worker() {
+  if (!PAIRED) return __syncthreads();
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
+               ::: "memory");
+}
+
+// The same place in the other CTA's shared memory.
+DEVICE u32 in_partner(u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank_in_pair() ^ 1));
+  return address;
+}
+
+// These store there, and a barrier there counts their bytes as it does those of TMA.
+DEVICE void send_four(u32 target, const float* four, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(target), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier) : "memory");
+}
+// By a whole warp.
+DEVICE void send_once(u32 target, int value, u32 barrier) {
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;"
+               "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2]; }"
+               ::"r"(target), "r"(value), "r"(barrier) : "memory");
+}
+
 // ---- Arithmetic
 
 DEVICE float exp2_approx(float x) {
@@ -162,7 +193,13 @@ DEVICE void store_if(bool really, void* target, float x, float y) {
                ::"r"(u32(really)), "l"(target), "f"(x), "f"(y) : "memory");
 }
 
-// Likewise, these leave their targets as they are unless `really`.
+// Adds in L2, and waits for nothing.
+DEVICE void add_four(float* target, const float* four) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(target), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+// These leave their targets as they are unless `really`.
 DEVICE void load_if(bool really, const int* source, int& x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
                : "+r"(x) : "r"(u32(really)), "l"(source) : "memory");
@@ -224,10 +261,12 @@ DEVICE float2 load_pair(u32 address) {
   return pair;
 }
 
-// Copies 16 bytes from global memory, or zeros unless `really`.
-DEVICE void start_copy(u32 target, const void* source, bool really) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(16 * really) : "memory");
+// Copies the first so many of 16 bytes from global memory, and zeros after them.
+DEVICE void start_partial_copy(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
+// All 16, or only zeros unless `really`.
+DEVICE void start_copy(u32 target, const void* source, bool really) { start_partial_copy(target, source, 16 * really); }
 // Ends a group of this thread's copies, and waits until at most PENDING groups are in flight.
 template <int PENDING> DEVICE void await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -342,6 +381,19 @@ struct Barrier {
   // By one lane, for the whole warp. The phase also waits for so many bytes of TMA.
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Likewise by a whole warp.
+  DEVICE void expect(int bytes) {
+    if (RACECHECK) return elected() ? arrive_expecting(bytes) : arrive_for_racecheck();
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;"
+                 "  @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }"
+                 ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // `arrive` at the barrier in this one's place in the other CTA of a pair.
+  DEVICE void arrive_in_partner() {
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.or.u32 p, %1, 0, p;"
+                 "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                 ::"r"(in_partner(address())), "n"(RACECHECK) : "memory");
   }
   // Waits for the end of a phase, of which only the parity counts. Phase -1 has ended from the start.
   DEVICE void wait(u32 phase) {

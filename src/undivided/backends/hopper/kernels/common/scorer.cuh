@@ -39,11 +39,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   DEVICE void advance(bool really = true) { list.taken += really; }
 
   DEVICE void softcap(float (&scores)[WIDTH / 2]) const {
-    if constexpr (SOFTCAP) {
-      float scale = call.scoring.cap_scale * descale();
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
-        scores[i] = PRECISE_TANH ? tanh_precise(scores[i] * scale) : tanh_approx(scores[i] * scale);
-    }
+    if (SOFTCAP) take_tanh(scores, call.scoring.cap_scale * descale());
   }
 
   // Everything that follows the softcap.
@@ -110,19 +106,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
         scores[i] = fmaf(-slopes[half_of(i)], fabsf(distance), scores[i]);
       }
     } else {
-      apply_alibi_by_slots(scores);
-    }
-  }
-
-  DEVICE void apply_alibi_by_slots(float (&scores)[WIDTH / 2]) const {
-    int offset = BY_KEYS ? -tile().offset : tile().offset;
-    int shift = first_row() + offset - first_column() - 2 * (lane_index() % 4);
-    float distances[2] = {float(shift + own_row(0)), float(shift + own_row(1))};
-    UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
-      // Without PACK_GQA, a thread's second row is its first plus 8, which lets the halves share their additions.
-      int half = PACK_GQA == 1 ? 0 : half_of(i);
-      float distance = distances[half] + (8 * (half_of(i) - half) - column_of(i));
-      scores[i] = fmaf(-slopes[half_of(i)], fabsf(distance), scores[i]);
+      add_alibi(scores, slopes, first_row() + (BY_KEYS ? -tile().offset : tile().offset) - first_column());
     }
   }
 };

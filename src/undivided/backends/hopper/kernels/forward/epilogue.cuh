@@ -33,7 +33,8 @@ template <int FIRST_COLUMN> class Epilogue {
       results[half].factor *= descale;
     }
     zero_rows_if(output, {results[0].fully_masked, results[1].fully_masked});
-    if (arguments.lse) write_statistics(rows, results);
+    if (FIRST_COLUMN == 0 && !rank_in_pair() && arguments.lse)
+      write_statistics(arguments.lse, arguments.stats, arguments.call.batch, rows, results);
     auto pair = [&](int i) {
       return round_pair(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
     };
@@ -42,7 +43,7 @@ template <int FIRST_COLUMN> class Epilogue {
       stage.write<OUT_DIM>(stage.own_start(), pair);
       publish_shared();
     } else {
-      arguments.out.from_column(FIRST_COLUMN).write<OUT_DIM>(pair, rows);
+      arguments.out.from_column(FIRST_COLUMN + rank_in_pair() * DIM_V).write<OUT_DIM>(pair, rows);
     }
     if (STAGED) shared.q_pipe[group].release(QueryRing::at(finished));
   }
@@ -52,17 +53,6 @@ template <int FIRST_COLUMN> class Epilogue {
   Shared& shared;
   const int group;
   int uncounted = 0;  // chunks
-
-  // Of the four lanes that share two rows, the first two write one each.
-  DEVICE void write_statistics(const OwnRows& rows, const RowResult (&results)[2]) const {
-    bool second = lane_index() % 2;
-    RowResult result = second ? results[1] : results[0];
-    i64 at = arguments.call.batch.query_index(second ? rows.at[1] : rows.at[0]);
-    bool writes = (lane_index() % 4 < 2) & (second ? rows.exists[1] : rows.exists[0]) & (FIRST_COLUMN == 0);
-    store_if(writes, arguments.lse + at, result.lse);
-    store_if(writes && arguments.stats, &arguments.stats[at].x, result.base);
-    store_if(writes && arguments.stats, &arguments.stats[at].y, result.shift);
-  }
 
   // A count waits for the stores, so a run of chunks is counted at its end.
   DEVICE void write_partial(u32 finished, Output& output, const SoftmaxState& state) {

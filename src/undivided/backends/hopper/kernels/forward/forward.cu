@@ -13,6 +13,8 @@
 //   With GATHERS, one more warpgroup does all the work of warps 1 and 2, which only pass its blocks on (see
 //   gather.cuh). With FP8_CACHE, that warpgroup widens K and V (see widening.cuh).
 //
+// With PAIRED, two CTAs take each tile and half of its channels, and add up their scores (see partner.cuh).
+//
 // With FP8_MMA, both products are in FP8. With FP8_CACHE, V is widened to fp16 and P rounded to that, and K is widened
 // to Q's type unless both are in FP8 (FP8_QK).
 //
@@ -39,13 +41,14 @@ class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int group)
       : arguments(arguments), shared(shared), group(group), ping_pong{group}, scorer(arguments.call, shared, group),
-        epilogue(arguments, shared, group) {}
+        partner(shared, group), epilogue(arguments, shared, group) {}
 
   DEVICE void run() {
     if (!open_tile()) return;
     ping_pong.open();
     shared.k_pipe.await_full(k_ring);
     start_qk();
+    send_scores();
     finish_qk<0>(blocks - 1);
     softmax_first_block<false>();
     while (blocks) {
@@ -79,6 +82,7 @@ class Consumer {
   const int group;
   const PingPong<FP8_MMA ? 1 : GROUPS> ping_pong;  // FP8's products are too short to be worth a wait
   Scorer<BLOCK_K, false, Shared> scorer;
+  ScoresPartner partner;
   Epilogue<0> epilogue;
   u32 count = 0;  // of the tile whose scores are computed
   int blocks;
@@ -100,6 +104,13 @@ class Consumer {
 
   DEVICE void start_qk() { start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]); }
 
+  // They travel while PV runs. Issuing that first would hold the warp up for most of its time.
+  DEVICE void send_scores() {
+    partner.open_step();
+    if (PAIRED) mma_wait<0>(s);
+    partner.send(0, s);
+  }
+
   DEVICE void start_pv(bool add) {
     shared.v_pipe.await_full(v_ring);
     if constexpr (FP8_MMA) {
@@ -116,6 +127,7 @@ class Consumer {
     shared.k_pipe.await_full(k_ring);
     ping_pong.await();
     start_qk();
+    send_scores();
     start_pv(add);
     ping_pong.pass();
   }
@@ -127,6 +139,7 @@ class Consumer {
     shared.k_pipe.release(k_ring);
     k_ring.advance();
     if (!STAGED) shared.q_pipe[group].release(QueryRing::at(count), left == 0);
+    partner.add(0, s);
     scorer.softcap(s);
     scorer.modify_and_mask(s);
   }
@@ -173,7 +186,7 @@ class Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) KERNEL(const __grid_constant__ Arguments arguments) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int warp = uniform(threadIdx.x / WARP);
@@ -184,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL(const __grid_con
     if (!GATHERS) prefetch_map(arguments.v);
   }
   if constexpr (ROUNDED_SUMS) shared.ones[0].fill();
-  __syncthreads();
+  sync_worker();
   if (warp < 4) {
     if (WARPGROUPS > 2) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) plan_tiles(arguments, shared);

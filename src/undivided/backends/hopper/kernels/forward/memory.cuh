@@ -16,8 +16,10 @@ static_assert(!(STAGED && BIAS_BITS), "warp 3 cannot wait for both");
 
 struct Arguments { FIELDS(ForwardArguments) };
 
+using ScoresPartner = Select<PAIRED, Partner<BLOCK_K / 2, 1>, NoPartner>;
+
 struct Shared {
-  SHARED_BUFFERS  // q, k, v, bias, ones, fp8_k, fp8_v and p: see shared_memory.py
+  SHARED_BUFFERS  // q, k, v, bias, ones, fp8_k, fp8_v, p and inboxes: see shared_memory.py
   Pipe<Q_BUFFERS> q_pipe[ROW_GROUPS];
   Pipe<STAGES> k_pipe, v_pipe;
   Pipe<FP8_STAGES> fp8_k_pipe, fp8_v_pipe;
@@ -44,6 +46,7 @@ struct Shared {
     if (HALVES > 1) p_pipe.init(WARPS, 1);
     landed.init(1);
     board.init();
+    ScoresPartner::init(*this);
     fence_shared_for_async();
   }
 };

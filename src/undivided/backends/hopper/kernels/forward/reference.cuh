@@ -3,7 +3,8 @@
 // P = exp2((score - base) * scale - offset), where base and offset follow from the row max, and `scale` is positive and
 // includes log2(e). In 16 bits the row max may lag behind the true maximum (see softmax.cuh), so P may exceed 1.
 #pragma once
-#include "common/call.cuh"
+#include "common/scoring.cuh"
+#include "common/sequences.cuh"
 
 // In log2. In FP8 the largest P of a row is 256, near the end of the range, which is 448.
 constexpr float LIFT = FP8_MMA ? 8 : 0;
@@ -53,4 +54,16 @@ DEVICE RowResult row_result(float row_max, float row_sum, bool is_padding, const
   }
   return {fully_masked, fully_masked ? 0 : factor, lse, fully_masked ? 0 : reference.base,
           fully_masked ? INFINITY : shift};
+}
+
+// Of the four lanes that share two rows, the first two write one each. `stats` may be null.
+DEVICE void write_statistics(float* lse, float2* stats, const Batch& batch, const OwnRows& rows,
+                             const RowResult (&results)[2]) {
+  bool second = lane_index() % 2;
+  RowResult result = second ? results[1] : results[0];
+  i64 at = batch.query_index(second ? rows.at[1] : rows.at[0]);
+  bool writes = (lane_index() % 4 < 2) & (second ? rows.exists[1] : rows.exists[0]);
+  store_if(writes, lse + at, result.lse);
+  store_if(writes && stats, &stats[at].x, result.base);
+  store_if(writes && stats, &stats[at].y, result.shift);
 }

@@ -4,20 +4,11 @@
 // A tile's first block takes `init_max` and a later one `update_max`. Then come `exponentiate`, `sum_block` and at last
 // `update_sum`. If a block `overflows`, `raise_overflowed` and a second exponentiation come before that.
 #pragma once
+#include "common/call.cuh"
 #include "forward/reference.cuh"
 
 constexpr int SCORES = BLOCK_K / 2;  // of a block, in one thread
 using Scores = float[SCORES];
-
-template <class T> DEVICE T quad_max(T x) {
-  x = max(x, __shfl_xor_sync(ALL_LANES, x, 1));
-  return max(x, __shfl_xor_sync(ALL_LANES, x, 2));
-}
-
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(ALL_LANES, x, 1);
-  return x + __shfl_xor_sync(ALL_LANES, x, 2);
-}
 
 // Reduces one row of a thread's scores, in two independent chains.
 template <class Read, class Combine> DEVICE auto reduce_row(const Scores& s, int half, Read read, Combine combine) {

@@ -1,8 +1,6 @@
 // Decides into which chunks to cut the keys of a batch, from an estimate of the time that each way would take.
 #pragma once
-#include "common/matrix.cuh"
-
-struct Units { FIELDS(Units) };
+#include "common/scoring.cuh"
 
 // What merging needs to know of a job that was a chunk.
 struct alignas(16) ChunkRecord { FIELDS(ChunkRecord) };

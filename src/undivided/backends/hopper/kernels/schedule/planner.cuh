@@ -16,7 +16,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads);
     while (true) {
       await_request();
-      int ticket = counter.draw(count);
+      int ticket = next_ticket(counter);
       Job job = tickets.find(ticket);
       if (job.rank < 0) {
         counter.retire(ticket, job.tiles);
@@ -92,6 +92,23 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
   const int heads;
   u32 count = 0;   // of tiles posted
   u32 listed = 0;  // of blocks posted
+
+  // The first CTA of a pair draws for both.
+  DEVICE int next_ticket(const Counter& counter) const {
+    if (!PAIRED) return counter.draw(count);
+    Inbox<int>& inbox = board.ticket[0];
+    if (rank_in_pair()) {
+      inbox.full.expect(sizeof(int));
+      inbox.full.wait(count);
+      int ticket = uniform(inbox.contents);
+      inbox.free.arrive_in_partner();
+      return ticket;
+    }
+    int ticket = counter.draw(count);
+    send_once(in_partner(shared_address(&inbox.contents)), ticket, in_partner(inbox.full.address()));
+    inbox.free.wait(count);
+    return ticket;
+  }
 
   DEVICE void post(const Tile& planned, Chunk chunk = {}) {
     Tile& tile = board.tiles[count];

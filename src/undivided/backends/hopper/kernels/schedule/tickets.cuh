@@ -46,13 +46,13 @@ struct Counter {
   // For the CTA's `count`th job.
   DEVICE int draw(u32 count) const {
     if (is_awaited) return draw_ticket(schedule.counters());
-    if (takes_turns) return blockIdx.x + count * gridDim.x;
-    return count == 0 ? blockIdx.x : draw_ticket(schedule.counters()) + gridDim.x;
+    if (takes_turns) return worker_index() + count * worker_count();
+    return count == 0 ? worker_index() : draw_ticket(schedule.counters()) + worker_count();
   }
 
   // Each CTA draws exactly one ticket beyond the last job, and the last to do so resets the counter.
   DEVICE void retire(int ticket, int jobs, int queue = 0) const {
-    if (ticket == jobs + gridDim.x - 1 && elected()) schedule.counters()[queue] = 0;
+    if (ticket == jobs + worker_count() - 1 && !rank_in_pair() && elected()) schedule.counters()[queue] = 0;
   }
 };
 

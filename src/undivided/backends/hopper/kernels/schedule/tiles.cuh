@@ -6,6 +6,7 @@
 #pragma once
 #include "common/call.cuh"
 #include "common/masking.cuh"
+#include "common/partner.cuh"
 #include "common/pipes.cuh"
 
 struct Tile {
@@ -76,10 +77,12 @@ struct Board {
   Barrier block_taken[BLOCKS_AHEAD];
   int scratch;  // see warm_sector
   Array<OwnChunks, SPLIT> chunks;  // complete with the last post
+  Array<Inbox<int>, PAIRED> ticket;  // from the first CTA of a pair to the second
 
   DEVICE void init() {
     tiles.init();
     tile_wanted.init(1);
+    if constexpr (PAIRED) ticket[0].init(1);
     if (!LISTED) return;
     blocks.init();
     for (Barrier& barrier : block_taken) barrier.init(1);
