@@ -513,7 +513,7 @@ def test_a_name_selects_all_of_its_parts(tmp_path, capsys):
     report.save([Results(name, "", "TFLOP/s", "", ["undivided"]) for name in SUITES], path)
     main(["bench", "packed", "latency/host", "--load", str(path)])
     shown = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if "TFLOP/s" in line]
-    assert shown == ["packed/peers", "packed/dense", "latency/host"]
+    assert shown == ["packed/peers", "packed/tiny", "packed/dense", "latency/host"]
 
 
 @pytest.mark.usefixtures("no_gpu")

@@ -77,7 +77,7 @@ def dense(case: Case, inputs: Inputs) -> Step:
 
 def backend(case: Case, device: torch.device) -> str:
     """The name of the back end that `attention` runs."""
-    if forced := forced_backend(case.backend, device):
+    if forced := forced_backend(case.backend, device, case.dtype):
         return forced
     inputs, keywords, axes = _arguments(case, draw(case, device), raw)
     there, _ = views(case, axes)
@@ -85,9 +85,10 @@ def backend(case: Case, device: torch.device) -> str:
     return str(ud.explain(q, k, v, **keywords).backend)
 
 
-def forced_backend(chosen: str, device: torch.device) -> str | None:
+def forced_backend(chosen: str, device: torch.device, dtype: str = "") -> str | None:
     """Where our kernels can run they must, or a borrowed kernel would be timed under our name."""
-    return chosen or ("hopper" if is_hopper(device) else None)
+    ours = "triton" if dtype == "float32" else "hopper"
+    return chosen or (ours if is_hopper(device) else None)
 
 
 def _baseline(case: Case, inputs: Inputs) -> Step:
@@ -102,7 +103,7 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         "dropout": case.dropout,
         "alibi_slopes": inputs.slopes,
         "sinks": inputs.sinks,
-        "backend": forced_backend(case.backend, inputs.q.device),
+        "backend": forced_backend(case.backend, inputs.q.device, case.dtype),
     }
     if inputs.descale is not None:
         keywords["descale"] = None, inputs.descale, inputs.descale

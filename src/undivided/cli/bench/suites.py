@@ -76,6 +76,13 @@ SHORT = [
     for seq, heads, dim in ((256, 32, 128), (512, 16, 64))
     for dtype in ("float16", "bfloat16")
 ]
+TINY = [_plain(4096, 8, 8, 64), _plain(1024, 32, 12, 64), _plain(512, 64, 8, 128, causal=True)]
+TINY += [replace(case, bias="learned") for case in (_plain(1024, 64, 4, 32), _plain(384, 144, 8, 32))]
+FP32 = [
+    replace(case, dtype="float32")
+    for case in (_plain(32, 256, 16, 64), _plain(2, 4096, 16, 64), _plain(2, 4096, 16, 128, causal=True))
+]
+WIDE = [_plain(1, 8192, 8, 512, causal=True), _plain(2, 4096, 2, 512)]
 GRID = [
     *(
         _plain(TOKENS // seq, seq, WIDTH // dim, dim, causal)
@@ -172,12 +179,20 @@ SUITES: dict[str, AnySuite] = {
     "short": Suite("Forward, short sequences", SHORT, DENSE),
     "forward": FORWARD,
     "backward": Suite("Backward", _backward(GRID), DENSE),
+    "tiny": Suite("Sequences of up to 144 tokens", _both_passes(TINY), DENSE),
+    "fp32": Suite("In float32", _both_passes(FP32), _ours_and("efficient")),
+    "wide": Suite("Head size 512", _both_passes(WIDE), _ours_and("efficient")),
     "between/forward": Suite("Forward, at odd shapes", BETWEEN, DENSE),
     "between/backward": Suite("Backward, at odd shapes", _backward(BETWEEN), DENSE),
     "between/decode": Suite("Decoding, at odd shapes", SMALL_DECODE, WITHOUT_FA4, "GB/s"),
     "packed/peers": Suite(
         "Packed sequences of 64 to 8,192 tokens",
         _packed(_mixed_lengths()),
+        _ours_and("fa4", "fa3", "fa2"),
+    ),
+    "packed/tiny": Suite(
+        "Packed sequences of 1 to 32 tokens",
+        _both_passes(_packed(_mixed_lengths(1024, 1, 32))),
         _ours_and("fa4", "fa3", "fa2"),
     ),
     "packed/dense": Suite(
