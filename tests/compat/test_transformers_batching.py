@@ -11,6 +11,8 @@ import torch
 import undivided as ud
 import undivided.compat
 
+if __name__ == "__main__":
+    undivided.compat.install()  # first, since transformers 5.17 lists the installed packages as it is imported
 transformers = pytest.importorskip("transformers")
 
 PROMPTS = [list(range(3, 14)), [7], [9, 8, 7, 6]]
@@ -56,7 +58,6 @@ def test_it_runs_on_the_adapters_of_flash_attention(device):
 
 
 def main(device):
-    undivided.compat.install()
     # transformers wants a GPU for FlashAttention, and remembers that it found one.
     with mock.patch("transformers.utils.import_utils.is_torch_cuda_available", return_value=True):
         models = [build(f"flash_attention_{version}", device).half() for version in (2, 3)]
