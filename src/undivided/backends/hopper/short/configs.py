@@ -19,7 +19,7 @@ class Short(Attention):
         raise NotImplementedError
 
     @property
-    def row_bytes(self) -> int:
+    def tile_row_bytes(self) -> int:
         """Of shared memory for each row of a tile, besides the bias."""
         raise NotImplementedError
 
@@ -34,7 +34,7 @@ class Short(Attention):
 
     def shared_bytes(self, warps: int) -> int:
         rows = warps * WARP_ROWS
-        return rows * (self.row_bytes + (self.bias_bits and rows * self.bias_bits // 8 + _PADDING))
+        return rows * (self.tile_row_bytes + (self.bias_bits and rows * self.bias_bits // 8 + _PADDING))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class ShortForward(Short):
         return 64 + self.dim_v // 2
 
     @property
-    def row_bytes(self) -> int:
+    def tile_row_bytes(self) -> int:
         return 2 * (self.dim + self.dim_v + max(self.dim, self.dim_v)) + 3 * _PADDING
 
 
@@ -78,6 +78,6 @@ class ShortBackward(Short):
         return 64 + 3 * (self.dim + self.dim_v) // 4
 
     @property
-    def row_bytes(self) -> int:
+    def tile_row_bytes(self) -> int:
         statistics = 16
         return 2 * (2 * (self.dim + self.dim_v) + max(self.dim, self.dim_v)) + 5 * _PADDING + statistics
