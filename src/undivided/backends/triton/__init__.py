@@ -10,10 +10,11 @@ import torch
 
 from undivided.backends.common.batches import fits_32_bits
 from undivided.backends.common.plans import KernelPlan
+from undivided.backends.triton import topk
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, TREES, Spec
+from undivided.core.spec import FIRST_RELEASE, INDICES, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
@@ -27,7 +28,7 @@ _WIDE_FLOAT32_BYTES = 132 * 1024  # 16 rows of each of q, k, v and d_out, and a 
 _MOST_PLANNED_PAIRS = 2**38  # a mask's plan takes 12 bytes a block, which then comes to gigabytes
 
 
-FEATURES = FIRST_RELEASE | TREES
+FEATURES = FIRST_RELEASE | TREES | INDICES  # together with indices, only those that `topk` names
 
 
 def refusals(spec: Spec) -> Iterator[str]:
@@ -35,6 +36,9 @@ def refusals(spec: Spec) -> Iterator[str]:
         yield reason
     if spec.dtype not in _DTYPES:
         yield f"takes float16, bfloat16, float32 and FP8, not {spec.dtype}"
+    if "indices" in spec.given:
+        yield from topk.refusals(spec)
+        return
     widest, gpu = max(spec.dim, spec.dim_v), devices.describe(spec.device)
     cramped = gpu is not None and gpu.shared_bytes < _WIDE_FLOAT32_BYTES
     if widest > 576:
@@ -50,6 +54,8 @@ def refusals(spec: Spec) -> Iterator[str]:
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
     if not fits_32_bits(sizes, tile_rows=16):
         yield "takes at most 2^29 rows and 2^30 tiles of 16 rows"
+    if problem.indices is not None:
+        yield from topk.size_refusals(problem, sizes)
     entries = [x.shape[:2].numel() for x in (problem.mask_intervals, problem.mask_bits) if x is not None]
     if problem.mask is not None and 1 in problem.mask.shape[-2:]:  # any other is larger than its plan
         entries.append(problem.mask.shape[:-2].numel())
@@ -61,11 +67,12 @@ def plan(spec: Spec) -> KernelPlan:
     from undivided.backends.triton.backward import BackwardPass
     from undivided.backends.triton.forward import ForwardPass
 
+    passes = topk.passes() if "indices" in spec.given else (ForwardPass, BackwardPass)
     if devices.describe(spec.device) is not None:
-        return KernelPlan(spec, ForwardPass, BackwardPass)
+        return KernelPlan(spec, *passes)
     from undivided.backends.triton.interpreter import InterpretedPlan
 
-    return InterpretedPlan(spec, ForwardPass, BackwardPass)
+    return InterpretedPlan(spec, *passes)
 
 
 def obstacle(device: torch.device) -> str | None:
