@@ -80,8 +80,11 @@ def scaled(factor):
     return prepare
 
 
-@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if isinstance(suite, Suite)])
+@pytest.mark.parametrize(
+    "name", [name for name, suite in SUITES.items() if isinstance(suite, Suite) and not suite.cases[0].score]
+)
 def test_every_suite_runs(name):
+    """Those with score functions have tests of their own."""
     suite = replace(SUITES[name], device="cpu")
     subject = next(iter(suite.contenders))
     for case in dict.fromkeys(shrink(case) for case in (suite.cases[0], suite.cases[-1])):

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from undivided.cli.bench import patterns
+from undivided.cli.bench.score_functions import LEARNED, RELATIVE, SOFTCAP
 
 # How q, k and v lie in memory: the shape of the buffer that holds them. "2" and "3" are the packing axis.
 LAYOUTS = ("bshd", "bhsd", "bs3hd", "bsh3d", "bs2hd", "bsh2d")
 LATENT = "latent"  # one more layout, in which V is a view of K's first channels
 BACKWARD_PRODUCTS = 5 / 2  # five matrix products against the forward's two
-SOFTCAP = 5.0  # models use 30 or 50, which these inputs would not feel: a kernel could skip the cap and pass
 DROPOUT = 0.1
 FP8 = "float8_e4m3fn"
 DESCALE = 1 / 48  # of an FP8 cache. Not 1, or a kernel could ignore it and pass
@@ -36,7 +37,9 @@ class Case:
     mask: str = ""  # one of `patterns`
     bias: str = ""  # "fixed" or "learned"
     groups: int = 1  # the batch is (groups, batch / groups), and the entries of a group share a bias
-    option: str = ""  # "alibi", "softcap", "sinks" or "dropout"
+    option: str = ""  # "alibi", "softcap", "sinks", "dropout" or "return_max"
+    score: str = ""  # one of `score_functions`
+    columns: int = 0  # of a relative table, if it is too short for all distances
     decode: bool = False  # one query for each batch entry, over a cache with room for `seq` tokens
     cached: tuple[int, ...] = ()  # the tokens in each entry's cache, if not all are full
     page: int = 0  # tokens in a page of the cache, if it has pages
@@ -57,6 +60,8 @@ class Case:
             self.mask,
             f"{self.bias} bias" if self.bias else "",
             self.option,
+            self.score,
+            f"{self.columns} columns" if self.columns else "",
             self.dtype if self.dtype != "bfloat16" else "",
             self.layout if self.layout != "bshd" else "",
             f"pages of {self.page}" if self.page else "",
@@ -110,6 +115,7 @@ class Inputs(NamedTuple):
     sinks: Tensor | None = None  # (heads,)
     cache_lengths: Tensor | None = None  # (batch,)
     descale: Tensor | None = None  # a scalar, for both K and V
+    score_tensors: tuple[Tensor, ...] = ()  # at most one: (heads,), (heads, columns) or (batch, heads, seq)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs._make([*map(function, self[:4]), *self[4:]])
@@ -127,7 +133,7 @@ def draw(case: Case, device: torch.device, seed: int = 0) -> Inputs:
     keys = case.batch, case.keys or case.seq, case.kv_heads
     q, k, v = normal(*queries, case.dim), normal(*keys, case.dim), normal(*keys, case.dim_v)
     d_out = normal(*queries, case.dim_v)
-    extras = {}
+    extras: dict[str, Any] = {}
     if case.decode:
         extras["cache_lengths"] = torch.tensor(case.cache_lengths, dtype=torch.int32, device=device)
     if case.fp8_cache:
@@ -140,15 +146,17 @@ def draw(case: Case, device: torch.device, seed: int = 0) -> Inputs:
         learned = case.backward and case.bias == "learned"
         extras["bias"] = normal(case.groups, case.heads, case.seq, case.seq).requires_grad_(learned)
     if case.option == "alibi":
-        extras["slopes"] = torch.logspace(-8 / case.heads, -8, case.heads, base=2, device=device)
+        extras["slopes"] = _slopes(case.heads, device)
     if case.option == "sinks":
         # The last head, which is checked, gives its sink about as much weight as all of the keys.
         extras["sinks"] = torch.linspace(0, math.log(case.seq), case.heads, device=device, requires_grad=case.backward)
+    learned = case.backward and case.score in LEARNED
+    extras["score_tensors"] = tuple(x.requires_grad_(learned) for x in _score_tensors(case, normal, device))
     return Inputs(q, k, v, d_out, **extras)
 
 
 def without_option(case: Case, inputs: Inputs) -> tuple[Case, Inputs]:
-    return replace(case, option=""), inputs._replace(slopes=None, sinks=None)
+    return replace(case, option="", score=""), inputs._replace(slopes=None, sinks=None, score_tensors=())
 
 
 def paginate(case: Case, inputs: Inputs) -> tuple[Inputs, Tensor]:
@@ -159,6 +167,21 @@ def paginate(case: Case, inputs: Inputs) -> tuple[Inputs, Tensor]:
     pools = [cache.unflatten(1, (-1, case.page)).flatten(0, 1)[order] for cache in (inputs.k, inputs.v)]
     _, k, v = _lay_out([inputs.q, *pools], case.layout)
     return inputs._replace(k=k, v=v), order.argsort().int().view(case.batch, -1)
+
+
+def _slopes(heads: int, device: torch.device) -> Tensor:
+    return torch.logspace(-8 / heads, -8, heads, base=2, device=device)
+
+
+def _score_tensors(case: Case, normal: Callable[..., Tensor], device: torch.device) -> list[Tensor]:
+    """A table has the case's dtype, and the others are float32."""
+    if case.score in ("table", RELATIVE):
+        return [normal(case.heads, case.columns or 2 * case.seq)]
+    if case.score == "gate":
+        return [F.logsigmoid(4 + normal(case.batch, case.heads, case.seq).float()).cumsum(-1)]
+    if case.score == "slopes":
+        return [_slopes(case.heads, device).log()]
+    return [_slopes(case.heads, device)] if case.score == "alibi" else []
 
 
 def _lay_out(tensors: list[Tensor], layout: str) -> list[Tensor]:

@@ -15,7 +15,7 @@ from undivided.cli import calls
 from undivided.cli.bench import markdown, report
 from undivided.cli.bench.cases import Case
 from undivided.cli.bench.compare import compare
-from undivided.cli.bench.measuring import AnySuite, EagerSuite, EngineSuite, LimitSuite, Suite
+from undivided.cli.bench.measuring import AnySuite, EagerSuite, EngineSuite, LimitSuite, StatedSuite, Suite
 from undivided.cli.bench.peers import PEERS
 from undivided.cli.bench.report import Results
 from undivided.cli.bench.suites import CPU, FORWARD, SUITES
@@ -176,6 +176,8 @@ def _vary(name: str, suite: AnySuite, arguments: argparse.Namespace, has_gpu: bo
     if arguments.sustained:
         if isinstance(suite, LimitSuite):
             raise UsageError(f"the limits of {name} come from bursts, so it has no --sustained figure")
+        if isinstance(suite, StatedSuite):
+            raise UsageError(f"the baseline of {name} is not measured here, so it has no --sustained figure")
         if not (isinstance(suite, EngineSuite) or (isinstance(suite, Suite) and suite.method is compare)):
             raise UsageError(f"{name} times the host, so it has no --sustained figure; run it on its own")
         suite = suite.sustained(arguments.seconds or SUSTAINED_SECONDS)

@@ -45,16 +45,30 @@ def compare(
             references[solved] = Reference(solved, tensors)
         return references[solved].error(results)
 
+    if case.decode:
+        row = run_in_graphs(case, layers, contenders, error, device, sustained_seconds)
+    else:
+        row = run_in_bursts(case, inputs, contenders, error, device, sustained_seconds, clock)
+    judge(row, subject=next(iter(contenders)), wrong=WRONG_IN_FP8 if case.dtype == FP8 else WRONG)
+    return row
+
+
+def run_in_bursts(
+    case: AnyCase,
+    inputs: AnyInputs,
+    contenders: Mapping[str, Callable[[AnyCase, AnyInputs], Step]],
+    error: Check,
+    device: torch.device,
+    sustained_seconds: float,
+    clock: clocks.Clock = clocks.device_seconds,
+) -> Row:
+    """A row that is yet to be judged."""
+
     def time(steps: Mapping[str, Step]) -> Times:
         bursts = clocks.take_turns(steps, clock, device)
         return bursts, clocks.sustain(steps, bursts, sustained_seconds, device) if sustained_seconds else None
 
-    if case.decode:
-        row = run_in_graphs(case, layers, contenders, error, device, sustained_seconds)
-    else:
-        row = _run(str(case), contenders, lambda name: contenders[name](case, inputs), error, time)
-    judge(row, subject=next(iter(contenders)), wrong=WRONG_IN_FP8 if case.dtype == FP8 else WRONG)
-    return row
+    return _run(str(case), contenders, lambda name: contenders[name](case, inputs), error, time)
 
 
 def run_in_graphs(

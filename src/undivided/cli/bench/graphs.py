@@ -25,9 +25,9 @@ TOKENS, WIDTH = 16, 1024  # of the product
 RESOLUTION = 1e-8  # seconds. Noise must not take a difference of two times to zero or below
 
 
-def count_layers(cache_bytes: int) -> int:
+def count_layers(cache_bytes: int, most: int | None = None) -> int:
     """For a call that reads so much of its cache."""
-    return 1 if cache_bytes >= HUGE_CACHE else min(2 + BYTES_BETWEEN_VISITS // cache_bytes, MOST_LAYERS)
+    return 1 if cache_bytes >= HUGE_CACHE else min(2 + BYTES_BETWEEN_VISITS // cache_bytes, most or MOST_LAYERS)
 
 
 @dataclass(frozen=True)

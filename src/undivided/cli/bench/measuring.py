@@ -21,6 +21,8 @@ from undivided.cli.bench.engine.peers import EngineContender
 from undivided.cli.bench.peers import PEERS, flex
 from undivided.cli.bench.report import Row
 from undivided.cli.bench.steps import Contender
+from undivided.cli.bench.topk import timing as topk_timing
+from undivided.cli.bench.topk.cases import TopKCase
 
 UNITS: dict[str, Callable[[float, float], float]] = {
     "TFLOP/s": lambda flops, seconds: flops / seconds / 1e12,
@@ -137,7 +139,7 @@ class LimitSuite:
     """The steps of a serving engine, against the card's limits. A ratio is our time over the limit."""
 
     title: str
-    cases: Sequence[EngineCase]
+    cases: Sequence[Any]  # each has `all_bytes` and `flops`
     allowance: float  # the ratio above which a row is marked
     device: str = "cuda"
     unit: ClassVar[str] = "microseconds"
@@ -148,8 +150,11 @@ class LimitSuite:
     def rates(self) -> limits.Rates:
         return limits.measure(torch.device(self.device))
 
-    def measure(self, case: EngineCase) -> Row:
-        row = engine_timing.compare(case, {"undivided": engine_ours.attention}, torch.device(self.device))
+    def seconds(self, case: Any) -> Row:
+        return engine_timing.compare(case, {"undivided": engine_ours.attention}, torch.device(self.device))
+
+    def measure(self, case: Any) -> Row:
+        row = self.seconds(case)
         row.figures["limit"] = self.rates.limit(case.all_bytes(), case.flops())
         if "undivided" in row.figures and not row.inaccurate:
             row.ratio = row.figures["undivided"] / row.figures["limit"]
@@ -163,7 +168,50 @@ class LimitSuite:
         return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
 
 
-AnySuite = Suite | EagerSuite | EngineSuite | LimitSuite
+@dataclass(frozen=True)
+class TopKLimitSuite(LimitSuite):
+    """Top-k calls, against the card's limits. `gathering` is the time for each query to load its own keys."""
+
+    contenders: ClassVar[tuple[str, ...]] = ("undivided", "limit", "gathering")
+
+    def seconds(self, case: TopKCase) -> Row:
+        row = topk_timing.measure(case, torch.device(self.device))
+        row.figures["gathering"] = case.gathered_bytes() / self.rates.bytes
+        return row
+
+
+@dataclass(frozen=True)
+class StatedSuite:
+    """Top-k calls, against a rate that is stated and not measured. The title and the column say which."""
+
+    title: str
+    cases: Sequence[TopKCase]
+    baseline: str  # the column's name
+    rate: Callable[[TopKCase], float]  # in FLOP/s
+    device: str = "cuda"
+    unit: ClassVar[str] = "TFLOP/s"
+    packages: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        return "undivided", self.baseline
+
+    def measure(self, case: TopKCase) -> Row:
+        row = topk_timing.measure(case, torch.device(self.device))
+        row.figures[self.baseline] = case.flops() / self.rate(case)
+        if "undivided" in row.figures and not row.inaccurate:
+            row.ratio = row.figures[self.baseline] / row.figures["undivided"]
+        _convert(row, self.unit, case.flops())
+        return row
+
+    def against(self, wanted: Collection[str], tune_flex: bool) -> "StatedSuite":
+        return self
+
+    def on(self, backend: str) -> "StatedSuite":
+        return replace(self, cases=[replace(case, backend=backend) for case in self.cases])
+
+
+AnySuite = Suite | EagerSuite | EngineSuite | LimitSuite | StatedSuite
 
 
 def _convert(row: Row, unit: str, work: float = 0) -> None:

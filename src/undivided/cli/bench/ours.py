@@ -10,6 +10,7 @@ from torch import Tensor
 
 import undivided as ud
 from undivided.cli.bench.cases import Case, Inputs, draw, paginate, without_option
+from undivided.cli.bench.score_functions import FUNCTIONS, RELATIVE
 from undivided.cli.bench.steps import Step, is_hopper, packing, step_of, views
 
 # A way to tell Undivided about a case's mask, given as a boolean tensor: the keywords for the call.
@@ -40,7 +41,21 @@ def key_lengths(mask: Tensor) -> dict[str, Any]:
 def attention(case: Case, inputs: Inputs, form: Form = prepared, **options: Any) -> Step:
     inputs, keywords, axes = _arguments(case, inputs, form)
     function: Any = ud.attention_with_cache if case.decode else ud.attention_varlen if case.lengths else ud.attention
-    return step_of(case, inputs, partial(function, **keywords, **options), axes)
+    step = step_of(case, inputs, partial(function, **keywords, **options), axes)
+    if case.option == "return_max":  # the call's one result is a pair
+        return replace(step, restore=lambda results: [*step.restore([results[0][0]]), results[0][1]])
+    return step
+
+
+def from_scratch(case: Case, inputs: Inputs) -> Step:
+    """Nothing is prepared: each run traces the score function, and a backward's run includes its forward."""
+    return Step(lambda: attention(case, inputs).results(), list)
+
+
+def built_in(case: Case, inputs: Inputs) -> Step:
+    """The option that computes what the case's score function does, and has its name."""
+    slopes = inputs.score_tensors[0] if case.score == "alibi" else None
+    return attention(replace(case, score="", option=case.score), inputs._replace(slopes=slopes, score_tensors=()))
 
 
 def plain(case: Case, inputs: Inputs) -> Step:
@@ -95,6 +110,12 @@ def _baseline(case: Case, inputs: Inputs) -> Step:
     return replace(attention(case, inputs), instead=(case, inputs))
 
 
+def _score(name: str, *tensors: Tensor) -> ud.scores.Score:
+    if name == RELATIVE:
+        return ud.scores.relative(tensors[0], zero=tensors[0].shape[1] // 2)
+    return ud.scores.function(FUNCTIONS[name])(*tensors)
+
+
 def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str, Any], str]:
     """The call's tensors, its keywords, and the axes of its q, k and v."""
     keywords: dict[str, Any] = {
@@ -105,6 +126,10 @@ def _arguments(case: Case, inputs: Inputs, form: Form) -> tuple[Inputs, dict[str
         "sinks": inputs.sinks,
         "backend": forced_backend(case.backend, inputs.q.device, case.dtype),
     }
+    if case.score:
+        keywords["score"] = _score(case.score, *inputs.score_tensors)
+    if case.option == "return_max":
+        keywords["return_max"] = True
     if inputs.descale is not None:
         keywords["descale"] = None, inputs.descale, inputs.descale
     if case.page:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -17,6 +18,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from undivided.cli.bench import patterns
 from undivided.cli.bench.cases import Case, Inputs
+from undivided.cli.bench.score_functions import FUNCTIONS
 from undivided.cli.bench.steps import Contender, Scope, Step, UnavailableError, is_hopper, packing, step_of
 
 FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")  # the full package, then the forward-only wheel
@@ -132,15 +134,24 @@ def flex(case: Case, inputs: Inputs, tuned: bool = False) -> Step:
     torch.compiler.reset()  # after a few cases Dynamo would give up, and run the slow eager version
     torch._functorch.config.donated_buffer = False  # with it, a backward pass can run only once
     options: dict[str, Any] = {"enable_gqa": case.kv_heads != case.heads}
-    if inputs.mask is not None:
-        device = inputs.q.device
-        visible = patterns.predicate(case.mask, case.batch, case.seq, device)
-        options["block_mask"] = create_block_mask(visible, len(inputs.mask), None, case.seq, case.seq, device)
+    if case.mask or case.causal:
+        device, masks = inputs.q.device, 1 if inputs.mask is None else len(inputs.mask)
+        visible = patterns.predicate(case.mask or "triangle", case.batch, case.seq, device)
+        options["block_mask"] = create_block_mask(visible, masks, None, case.seq, case.seq, device)
+    if case.score:
+        options["score_mod"] = _score_mod(case.score, *inputs.score_tensors)
     if (bias := inputs.bias) is not None:
         entries, shared = case.batch // case.groups, case.groups == 1
         options["score_mod"] = lambda score, b, h, i, j: score + bias[0 if shared else b // entries, h, i, j]
     compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs" if tuned else None)
     return step_of(case, inputs, partial(compiled, **options), "bhsd")
+
+
+def _score_mod(name: str, *tensors: Tensor) -> Callable[..., Tensor]:
+    function = FUNCTIONS[name]
+    if name == "gate":
+        tensors = tensors[0], tensors[0].clone()
+    return lambda score, b, h, i, j: function(score, b, h, i, j, *tensors)
 
 
 PEERS: dict[str, Contender] = {

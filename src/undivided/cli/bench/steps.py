@@ -62,7 +62,8 @@ def step_of(case: Case, inputs: Inputs, attend: Callable[..., Any], axes: str) -
     if not case.backward:
         return Step(lambda: [attend(q, k, v)], restore)
     out = attend(q, k, v)
-    learned = [tensor for tensor in (inputs.bias, inputs.sinks) if tensor is not None and tensor.requires_grad]
+    others = inputs.bias, *inputs.score_tensors, inputs.sinks
+    learned = [tensor for tensor in others if tensor is not None and tensor.requires_grad]
     return Step(lambda: torch.autograd.grad(out, (q, k, v, *learned), d_out, retain_graph=True), restore)
 
 

@@ -12,12 +12,22 @@ from undivided.cli.bench.engine import ours as engine_ours
 from undivided.cli.bench.engine import peers as engine_peers
 from undivided.cli.bench.engine import rows as engine_rows
 from undivided.cli.bench.engine.cases import EngineCase
-from undivided.cli.bench.measuring import AnySuite, EagerSuite, EngineSuite, LimitSuite, Suite
+from undivided.cli.bench.measuring import (
+    AnySuite,
+    EagerSuite,
+    EngineSuite,
+    LimitSuite,
+    StatedSuite,
+    Suite,
+    TopKLimitSuite,
+)
 from undivided.cli.bench.models import rows as model_rows
 from undivided.cli.bench.models import timing as model_timing
 from undivided.cli.bench.models.cases import ModelCase
 from undivided.cli.bench.peers import PEERS
+from undivided.cli.bench.score_functions import RELATIVE
 from undivided.cli.bench.steps import Contender
+from undivided.cli.bench.topk import rows as topk_rows
 
 TOKENS = 16384  # in each batch of the grid
 WIDTH = 2048  # heads times head size
@@ -129,6 +139,23 @@ BIASED += [replace(case, bias=bias) for case in _backward(BIASED) for bias in ("
 SCORE_OPTIONS = [
     replace(LONG, causal=causal, option=option) for option in ("alibi", "softcap", "sinks") for causal in (False, True)
 ]
+SCORE_FUNCTIONS = [
+    replace(_plain(2, 4096, 16, dim), score=score)
+    for score, dim in (("tanh", 128), ("decay", 128), ("table", 64), ("table", 128))
+]
+GATES = [replace(_plain(2, 4096, 16, 128, causal=True), score=score) for score in ("gate", "slopes")]
+RELATIVE_TABLES = [
+    replace(LONG, score=RELATIVE, columns=columns, causal=causal)
+    for columns, causal in ((0, False), (257, False), (0, True))
+]
+MAXIMA = [
+    replace(_plain(2, 8192, WIDTH // dim, dim, causal), option="return_max")
+    for dim in (64, 128)
+    for causal in (False, True)
+]
+OPTIONS_AS_FUNCTIONS = [
+    replace(LONG, causal=causal, score=score) for score in ("softcap", "alibi") for causal in (False, True)
+]
 DROPPED = [
     replace(_plain(4, 4096, WIDTH // dim, dim, causal), option="dropout")
     for dim in (64, 128)
@@ -239,6 +266,43 @@ SUITES: dict[str, AnySuite] = {
     ),
     "options/dropout": Suite("Dropout, with unchecked results", _both_passes(DROPPED), _ours_and("cudnn", "fa2")),
     "options/bias": Suite("The learned biases of T5 and AlphaFold", _both_passes([T5, ALPHAFOLD]), GENERAL),
+    "scores/functions": Suite("Score functions", _both_passes(SCORE_FUNCTIONS), _ours_and("flex")),
+    "scores/gates": Suite("A learned forgetting gate and learned ALiBi slopes", _both_passes(GATES), _ours_and("flex")),
+    "scores/relative": Suite(
+        "A learned relative table against plain attention",
+        _both_passes(RELATIVE_TABLES),
+        {"relative": ours.attention, "plain": ours.plain},
+    ),
+    "scores/maximum": Suite(
+        "return_max against plain attention", MAXIMA, {"with maximum": ours.attention, "plain": ours.plain}
+    ),
+    "scores/builtin": Suite(
+        "Softcap and ALiBi as score functions against the options",
+        _both_passes(OPTIONS_AS_FUNCTIONS),
+        {"function": ours.attention, "built-in": ours.built_in},
+    ),
+    "topk/tokens": StatedSuite(
+        "Top-k by token, against FlashMLA's published figure from an H800",
+        topk_rows.TOKENS,
+        "published (H800)",
+        topk_rows.published,
+    ),
+    "topk/tokens-backward": StatedSuite(
+        "Top-k backward, against TileLang's published figure from an H800",
+        topk_rows.TOKENS_BACKWARD,
+        "published (H800)",
+        topk_rows.published,
+    ),
+    "topk/blocks": StatedSuite(
+        "Top-k by block, against the memory limit of a query that loads its own blocks at 3,000 GB/s",
+        topk_rows.BLOCKS,
+        "memory limit",
+        topk_rows.memory_limit,
+    ),
+    "topk/decode": TopKLimitSuite("Top-k decoding against the card's limits", topk_rows.DECODE, allowance=1.5),
+    "topk/ordinary": TopKLimitSuite(
+        "Top-k by token with ordinary heads, against the card's limits", topk_rows.ORDINARY, allowance=1.5
+    ),
     "decode": Suite("Decoding", DECODE, WITHOUT_FA4, "GB/s"),
     "fp8": Suite("Forward in FP8", ALL_FP8, WITHOUT_FA4),
     "serving/pages": Suite(
@@ -296,6 +360,13 @@ SUITES: dict[str, AnySuite] = {
         "First call in a new process",
         [_plain(2, 1024, 16, 128, causal=True)],
         {"empty cache": ours.attention, "disk cache": ours.attention},
+        "milliseconds",
+        first_calls.new_process,
+    ),
+    "latency/score": Suite(
+        "A new score function's first forward and backward, in a new process",
+        _backward([replace(_plain(2, 1024, 16, 128, causal=True), score=score) for score in ("decay", "table")]),
+        {"empty cache": ours.from_scratch},
         "milliseconds",
         first_calls.new_process,
     ),
