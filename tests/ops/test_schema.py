@@ -74,7 +74,7 @@ def test_a_program_of_a_later_release_is_refused(description, needs):
 def test_every_optional_field_is_a_feature_that_the_reference_has():
     q = torch.zeros(1, 2, 1, 8)
     options = Options(1.0)._replace(**{name: 7 for name in Options._field_defaults if name != "axes"})
-    problem = Problem(q, q, q, options, **dict.fromkeys(Problem._field_defaults, q))
+    problem = Problem(q, q, q, options, **dict.fromkeys(Problem._field_defaults, q) | {"score_tensors": (q,)})
     assert Spec.of(problem).features | {"fp8"} == blockwise.FEATURES
 
 

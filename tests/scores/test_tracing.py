@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import undivided as ud
+from support.score_functions import FUNCTIONS, drawn
 from undivided.core import programs
 
 FP64 = torch.float64
@@ -38,36 +39,6 @@ def in_place(score, b, h, p, j, x, n):
     visible = p >= j
     visible &= h != 2
     return score.masked_fill_(~visible, -1.5)
-
-
-FUNCTIONS = {
-    "arithmetic": lambda s, b, h, p, j, x, n: (1 - s) * 2 / (3 + j) + 2 / (s * s + 1) - (-s) ** 2 + 2.0**-s,
-    "integers": lambda s, b, h, p, j, x, n: (
-        s + (p - j) // 2 + (p - j) % 3 + (j << 1) + (p >> 1) + (p ^ j) + 7 // (j + 1)
-    ),
-    "division": lambda s, b, h, p, j, x, n: s + torch.div(p - j, 2, rounding_mode="trunc") + torch.fmod(p - j, j + 1),
-    "logic": lambda s, b, h, p, j, x, n: torch.where(
-        (p > j) & ~(b == 1) | torch.logical_xor(h < 1, j >= 3), s, -math.inf
-    ),
-    "numbers": lambda s, b, h, p, j, x, n: s + torch.where(p > j, 0.5, 0.25) + torch.where(p > j, 1, s) + (p != j) * s,
-    "functions": lambda s, b, h, p, j, x, n: s.tanh().exp().log1p().sqrt().erf().sigmoid().exp2().rsqrt().cos().abs(),
-    "activations": lambda s, b, h, p, j, x, n: F.gelu(s, approximate="tanh") + F.silu(s) + F.softplus(s) + F.relu(s),
-    "more": lambda s, b, h, p, j, x, n: F.logsigmoid(s) + F.elu(s) + F.leaky_relu(s, 0.1) + F.hardtanh(s) + F.mish(s),
-    "bounds": lambda s, b, h, p, j, x, n: (
-        s.clamp(-1, 0.5) + torch.clamp(j, min=1) + torch.max(s, x[h, j]) + s.clamp_min(0)
-    ),
-    "constants": lambda s, b, h, p, j, x, n: (
-        torch.maximum(s, torch.tensor(0.5)) + torch.full_like(s, 0.1) * s.new_ones(())
-    ),
-    "casts": lambda s, b, h, p, j, x, n: (p - j).to(s.dtype) / 3 + (3 * s).long() + s.bfloat16().to(s) + j.bool().int(),
-    "tables": lambda s, b, h, p, j, x, n: s + x[h][j] + x[-1, p] + x[h, 0] + x[n[j], n[p]],
-    "sizes": lambda s, b, h, p, j, x, n: s * x.shape[1] + (p * j).clamp(0, x.size(-1) - 2) + x.numel() + x.ndim,
-    "fill": lambda s, b, h, p, j, x, n: (
-        s.masked_fill(p > j, 2.0) + torch.lerp(s, x[h, j], 0.25) + torch.add(s, j, alpha=2)
-    ),
-    "no score": lambda s, b, h, p, j, x, n: p - j,
-    "a number": lambda s, b, h, p, j, x, n: 1.5,
-}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -103,40 +74,6 @@ def test_detach_stops_a_gradient():
     assert torch.autograd.grad(evaluated(lambda s, b, h, p, j, x: x * x.detach(), inputs, x).mean(), x)[
         0
     ].item() == pytest.approx(1)
-
-
-UNARY = (
-    torch.tanh,
-    torch.sin,
-    torch.sigmoid,
-    torch.abs,
-    torch.neg,
-    F.softplus,
-    lambda x: x * 0.7,
-    lambda x: x.clamp(-1, 1),
-)
-BINARY = (
-    torch.add,
-    torch.sub,
-    torch.mul,
-    torch.maximum,
-    lambda x, y: x / (1 + y * y),
-    lambda x, y: torch.where(x > y, x, -y),
-)
-
-
-def drawn(rng, depth):
-    if depth == 0:
-        return rng.choice([
-            lambda s, b, h, p, j, x, y: s,
-            lambda s, b, h, p, j, x, y: x[b, h, p],
-            lambda s, b, h, p, j, x, y: x[b, h, j],
-            lambda s, b, h, p, j, x, y: y[h, p - j],
-            lambda s, b, h, p, j, x, y: (p - j).to(s.dtype) / 7,
-        ])  # fmt: skip
-    operation = rng.choice(rng.choice([UNARY, BINARY, BINARY]))
-    parts = [drawn(rng, rng.randrange(depth)) for _ in range(1 if operation in UNARY else 2)]
-    return lambda *given: operation(*(part(*given) for part in parts))
 
 
 @pytest.mark.parametrize("backend", ["math", "blockwise"])

@@ -20,7 +20,7 @@ def differentiable(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 
 def forward(problem: Problem) -> Result:
     out, lse, peak = differentiable(problem)
-    return Result(out, lse, torch.stack([peak, peak], dim=-1) if problem.options.return_max else None)
+    return Result(out, lse, torch.stack([peak] * 3, dim=-1) if problem.options.return_max else None)
 
 
 def backward(problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:

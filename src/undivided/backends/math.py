@@ -25,7 +25,7 @@ def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
 
 def forward(problem: Problem) -> Result:
     out, lse, largest = _results(problem, problem.lse_dtype)
-    stats = torch.stack([largest, lse - largest], dim=-1).contiguous() if problem.options.return_max else None
+    stats = torch.stack([largest, lse - largest, largest], dim=-1).contiguous() if problem.options.return_max else None
     return Result(problem.new_out().copy_(out), lse.contiguous(), stats)
 
 

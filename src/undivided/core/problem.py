@@ -215,7 +215,7 @@ class Result(NamedTuple):
     lse: Tensor | None
     # Contiguous (batch, heads, Sq, 2) in the LSE's dtype, for a back end that needs more than the rounded LSE to
     # rebuild the probabilities: a row's maximum and the log of its sum, kept apart, in that back end's own units.
-    # Under `return_max` it is given, and the first is each row's largest visible score, or -inf.
+    # Under `return_max` it is given, with a third entry: each row's largest visible score, or -inf.
     stats: Tensor | None = None
     rng: tuple[Tensor, ...] = ()  # the generator state of a borrowed kernel's dropout
 

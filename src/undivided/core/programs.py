@@ -113,7 +113,7 @@ def evaluate(program: str, inputs: Sequence[Tensor], tensors: Sequence[Tensor], 
         elif step.op == "detach":
             result = args[0].detach()
         else:
-            result = _apply(step.op, args, {name: value(x) for name, x in step.kwargs.items()}, dtype)
+            result = apply(step.op, args, {name: value(x) for name, x in step.kwargs.items()}, dtype)
         values[INPUTS + at] = result
         for number in last_uses[at]:
             del values[number]
@@ -133,7 +133,8 @@ def _valid_index(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, index + size, index).clamp(0, size - 1)
 
 
-def _apply(op: str, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def apply(op: str, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """One step that is an ATen operator."""
     if dtype.is_floating_point:
         # Left to itself, PyTorch would turn integers into its default dtype.
         has_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in args)

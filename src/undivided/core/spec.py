@@ -3,6 +3,7 @@
 import operator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -22,10 +23,36 @@ FIRST_RELEASE = PLAIN | LENGTHS | PACKED | MASKS | SCORES | DROPOUT | CACHES | {
 TREES = frozenset({"tree_mask", "tree_causal"})
 SCORE_FUNCTIONS = frozenset({"score", "score_tensors"})
 INDICES = frozenset({"indices", "index_block"})
-EVERY_FEATURE = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}  # for `math` and `blockwise` alone
+EVERY_FEATURE = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}
 
 
 _NONES = (None,) * len(Problem._fields)
+
+
+class ScoreTensor(NamedTuple):
+    dtype: torch.dtype
+    rank: int
+    is_learned: bool  # this call gives it a gradient
+
+
+class ScoreFunction(NamedTuple):
+    """All that a kernel's code for a score function follows from."""
+
+    program: str
+    tensors: tuple[ScoreTensor, ...]
+
+    @property
+    def learns(self) -> bool:
+        return any(x.is_learned for x in self.tensors)
+
+    def frozen(self) -> "ScoreFunction":
+        """For a kernel that gives its tensors no gradient."""
+        return self._replace(tensors=tuple(x._replace(is_learned=False) for x in self.tensors))
+
+
+def _score_tensors(problem: Problem) -> tuple[ScoreTensor, ...]:
+    needs_grad = problem.options.needs_grad
+    return tuple([ScoreTensor(x.dtype, x.ndim, needs_grad and x.requires_grad) for x in problem.score_tensors or ()])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +67,7 @@ class Spec:
     options: Options
     given: frozenset[str] = frozenset()  # the optional fields of the problem that are not None
     bias_dtype: torch.dtype | None = None
+    score_tensors: tuple[ScoreTensor, ...] = ()
 
     @staticmethod
     def of(problem: Problem) -> "Spec":
@@ -53,6 +81,7 @@ class Spec:
             options=problem.options,
             given=frozenset(name for name in Problem._field_defaults if getattr(problem, name) is not None),
             bias_dtype=None if bias is None else bias.dtype,
+            score_tensors=_score_tensors(problem),
         )
 
     @staticmethod
@@ -60,7 +89,8 @@ class Spec:
         """The same for two problems only if their specs are, and made in a fraction of the time."""
         q, v, bias = problem.q, problem.v, problem.bias
         of_tensors = q.device, q.dtype, v.dtype, q.shape[-1], v.shape[-1], bias is None or bias.dtype
-        return problem.options, of_tensors, tuple(map(operator.is_, problem, _NONES))
+        of_score = problem.score_tensors is None or _score_tensors(problem)
+        return problem.options, of_tensors, of_score, tuple(map(operator.is_, problem, _NONES))
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -68,6 +98,10 @@ class Spec:
         options = self.options
         used = {name for name, default in Options._field_defaults.items() if getattr(options, name) != default}
         return self.given | (used - {"axes"}) | ({"fp8"} if self.fp8_cache else set())
+
+    @cached_property
+    def score(self) -> ScoreFunction | None:
+        return None if self.options.score is None else ScoreFunction(self.options.score, self.score_tensors)
 
     @cached_property
     def out_dtype(self) -> torch.dtype:

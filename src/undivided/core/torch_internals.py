@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _decomp
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._contextlib import context_decorator
@@ -98,15 +98,22 @@ def allowing_transforms() -> Iterator[None]:
     If a dispatch mode has called its operator, the dispatcher skips torch.func's keys. And torch.func refuses to run
     among hooks for saved tensors, such as those of `save_on_cpu`.
     """
-    excluded, autograd = torch._C._dispatch_tls_local_exclude_set(), torch._C._autograd
+    excluded = torch._C._dispatch_tls_local_exclude_set()
     for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchGradWrapper", "FuncTorchDynamicLayerBackMode"):
         excluded = excluded.remove(getattr(torch.DispatchKey, name))
+    with _without_hooks(), torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
+@contextlib.contextmanager
+def _without_hooks() -> Iterator[None]:
+    """Those for saved tensors."""
+    autograd = torch._C._autograd
     with contextlib.ExitStack() as stack:
         while hooks := autograd._top_saved_tensors_default_hooks(True):
             autograd._pop_saved_tensors_default_hooks()
             stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-            yield
+        yield
 
 
 @contextlib.contextmanager
@@ -234,6 +241,29 @@ def in_backward() -> bool:
 def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """An operator's own definition in terms of others, whatever kernels have been registered over it."""
     return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Its result by way of simpler operators, or NotImplemented."""
+    return _decomp.decomposition_table.get(operator, operator.decompose)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Records gradients, and saves tensors in the plain way, even in an operator's kernel or under checkpointing."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch.DispatchKey, name))
+    included = torch._C._dispatch_tls_local_include_set()
+    with _without_hooks(), torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield
+
+
+def gradients(result: Tensor, leaves: list[Tensor], upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, without the check of shapes for which that loads SymPy."""
+    engine = torch.autograd.Variable._execution_engine
+    with torch.autograd.set_detect_anomaly(False):
+        return engine.run_backward((result,), (upstream,), False, False, (*leaves,), True, accumulate_grad=False)
 
 
 def forget_kernels(operator: Any) -> None:

@@ -41,8 +41,8 @@ def wanting(problem: Problem, bias_grad: bool, sinks_grad: bool, score_grads: Se
     )
 
 
-def no_stats(lse: Tensor) -> Tensor:
-    return lse.new_zeros((*lse.shape, 2))
+def no_stats(lse: Tensor, return_max: bool = False) -> Tensor:
+    return lse.new_zeros((*lse.shape, 2 + return_max))
 
 
 def _real_problem(settings: Settings, tensors: Sequence[Tensor | None]) -> Problem:
@@ -67,7 +67,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     tensors, settings = schema.parse(args)
     problem = settings.problem(tensors)
     lse = problem.new_lse()
-    return problem.new_out(), lse, no_stats(lse)
+    return problem.new_out(), lse, no_stats(lse, settings.options.return_max)
 
 
 def _backward(*args: Any) -> Sequence[Tensor]:

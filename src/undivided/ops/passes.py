@@ -15,7 +15,7 @@ Results = tuple[Tensor, Tensor | None, Tensor | None]
 def largest(stats: Tensor | None) -> Tensor:
     """From the stats of a call under `return_max`."""
     assert stats is not None
-    return stats.detach()[..., 0].clone(memory_format=torch.contiguous_format)
+    return stats.detach()[..., 2].clone(memory_format=torch.contiguous_format)
 
 
 def choose(problem: Problem, candidates: str) -> Choice:

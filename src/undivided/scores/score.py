@@ -74,7 +74,8 @@ def _program(key: str, kinds: tuple[tuple[torch.dtype, int], ...]) -> str:
 
 @function
 def _relative(score: Tensor, b: Tensor, h: Tensor, p: Tensor, j: Tensor, table: Tensor, zero: Tensor) -> Tensor:
-    return score + table[h, (j - p + zero).clamp(min=0)]
+    # The inner clamp changes no value. It lets a kernel count in 32 bits.
+    return score + table[h, (j - p + zero.clamp(-MAX_POSITION, MAX_POSITION)).clamp(min=0)]
 
 
 def relative(table: Tensor, zero: int) -> Score:

@@ -59,7 +59,7 @@ def forward(problem: Problem, run: Callable[[Group], Result], *, has_stats: bool
     if has_stats or options.return_lse or options.needs_grad:
         lse = problem.new_lse()
         lse[:] = -math.inf if problem.sinks is None else problem.sinks.detach()[:, None]
-    stats = lse.new_full((*lse.shape, 2), -math.inf) if has_stats and lse is not None else None
+    stats = lse.new_full((*lse.shape, 2 + options.return_max), -math.inf) if has_stats and lse is not None else None
     whole = _by_rows(Result(out, lse, stats))
     for group in _groups(problem, boxes, reads_pages):
         for x, part in zip(whole, _by_rows(run(group)), strict=True):

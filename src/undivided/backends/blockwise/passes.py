@@ -78,7 +78,7 @@ def forward(problem: Problem) -> Result:
 
 def _forward(problem: Problem, bounds: Bounds) -> Result:
     out, lse = problem.new_out(), problem.new_lse()
-    stats = lse.new_empty(*lse.shape, 2)
+    stats = lse.new_empty(*lse.shape, 2 + problem.options.return_max)
     shape, read = tiling.tile_shape(problem), tiling.can_read(problem)
     sinks = _sinks(problem)
     with torch.no_grad(), without_autocast(out.device):
@@ -93,7 +93,7 @@ def _forward(problem: Problem, bounds: Bounds) -> Result:
                 total = total + (sinks - _finite(peak)).exp()
             out[band.batch, band.rows] = values.div_(total).masked_fill_(peak == -torch.inf, 0).transpose(1, 2)
             lse[band.batch, :, band.rows] = band_lse.squeeze(-1)
-            stats[band.batch, :, band.rows] = torch.cat([peak, log_total], dim=-1)
+            stats[band.batch, :, band.rows] = torch.cat([peak, log_total, peak][: stats.shape[-1]], dim=-1)
     return Result(out, lse, stats)
 
 
@@ -204,7 +204,7 @@ def _backward_band(
     """Adds the band's share to `sums`. With P the probabilities, dS = P * (dP - delta) and delta = dO . O - dLSE."""
     assert result.stats is not None
     options = problem.options
-    peak, log_total = result.stats[band.batch, :, band.rows].split(1, dim=-1)
+    peak, log_total = result.stats[band.batch, :, band.rows, :2].split(1, dim=-1)
     fully_masked, shift = peak == -torch.inf, _finite(peak)  # rows that see no key may hold anything
     q = load_rows(problem, problem.q, band).mul_(options.scale).masked_fill_(fully_masked, 0)
     d_out = load_rows(problem, d_out, band).masked_fill_(fully_masked, 0)

@@ -53,5 +53,6 @@ def of_lse(sizes: Sizes) -> tuple[Sequence[int], Sequence[int]]:
     return (sizes.batch, sizes.heads, sizes.seq_q), (sizes.heads * sizes.seq_q, sizes.seq_q, 1)
 
 
-def of_stats(sizes: Sizes) -> tuple[Sequence[int], Sequence[int]]:
-    return (sizes.batch, sizes.heads, sizes.seq_q, 2), (2 * sizes.heads * sizes.seq_q, 2 * sizes.seq_q, 2, 1)
+def of_stats(sizes: Sizes, return_max: bool = False) -> tuple[Sequence[int], Sequence[int]]:
+    n = 2 + return_max
+    return (sizes.batch, sizes.heads, sizes.seq_q, n), (n * sizes.heads * sizes.seq_q, n * sizes.seq_q, n, 1)

@@ -22,7 +22,7 @@ class Results:
     def __init__(self, spec: Spec, machine: Machine, operand: Operand, lay_out: Callable[[Layout], None]) -> None:
         self._spec, self._empty, self._operand, self._lay_out = spec, machine.empty, operand, lay_out
         self._alignment = operand.vector * operand.dtype.itemsize
-        self._has_stats = spec.options.needs_grad
+        self._has_stats = spec.options.needs_grad or spec.options.return_max
         self._has_lse = spec.options.return_lse or self._has_stats
         self._given_strides: tuple[int, ...] | None = None  # while the kernels have those of a caller's output
 
@@ -32,7 +32,7 @@ class Results:
         self._of_out = *out.in_order(options.axes.out), self._spec.out_dtype
         if self._has_lse:
             self._of_lse = *layouts.of_lse(sizes), torch.float32
-            self._of_stats = *layouts.of_stats(sizes), torch.float32
+            self._of_stats = *layouts.of_stats(sizes, options.return_max), torch.float32
         self._lay_out(out)
         self._given_strides = None
 
