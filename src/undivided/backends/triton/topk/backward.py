@@ -10,11 +10,10 @@ from undivided.backends.common.operands import Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.precision import floats
 from undivided.backends.triton import calls, launch
-from undivided.backends.triton.arguments import Rows
 from undivided.backends.triton.calls import address
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.topk import tiles
-from undivided.backends.triton.topk.arguments import BackwardArguments
+from undivided.backends.triton.topk.arguments import BackwardArguments, Sum
 from undivided.backends.triton.variants import Variant
 from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import Spec
@@ -57,7 +56,7 @@ class BackwardPass:
         stats = result.stats.contiguous()
         _copies = self._writer.point_at(problem, q, k, v, out, stats.data_ptr())
         d_lse = None if d_lse is None else d_lse.where(result.lse != -torch.inf, 0).contiguous()
-        deltas = machine.empty(*self._of_deltas, torch.float32) if sinks is not None and sinks.requires_grad else None
+        deltas = machine.empty(*self._of_deltas) if sinks is not None and sinks.requires_grad else None
         back.d_lse, back.deltas, self._lists.words = address(d_lse), address(deltas), problem.indices.data_ptr()
         of_dq, of_dk, of_dv = self._gradients
         dq, dk, self._dv.data = machine.empty(*of_dq.geometry, dtype), self._new_sum(of_dk, self._dk), 0
@@ -72,26 +71,26 @@ class BackwardPass:
         dv = dq.new_zeros(()).expand(problem.v.shape) if dv is None else dv.to(dtype)
         return Gradients(dq, dk.to(dtype), dv, sinks=d_sinks)
 
-    def _new_sum(self, gradient: Gradient, rows: Rows) -> Tensor:
+    def _new_sum(self, gradient: Gradient, field: Sum) -> Tensor:
         total = self._machine.empty(*gradient.geometry, torch.float32)
-        rows.data = total.data_ptr()
-        self._machine.clear(rows.data, total.numel())
+        field.data = total.data_ptr()
+        self._machine.clear(field.data, total.numel())
         return total
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         axes, (q, k, v, out, d_out) = self._spec.options.axes, given
         choice = sizes.heads // sizes.kv_heads, self._v_in_k, self._sums_dv
         config, self._run = self._loaded.get(choice) or self._load(*choice)
-        self._programs, self._of_deltas = tiles.count(config, sizes), layouts.of_lse(sizes)
-        self._gradients = [
-            Gradient(x, order, heads_first=x.heads * x.dim >= calls.ROW_STRIDE_LIMIT)
-            for x, order in ((q, axes.q), (k, axes.kv), (v, axes.kv))
-        ]
+        self._programs = tiles.count(config, sizes)
+        self._of_deltas = *layouts.of_lse(sizes), torch.float32
+        dq = Gradient(q, axes.q, heads_first=q.heads * q.dim >= calls.ROW_STRIDE_LIMIT)
+        self._gradients = _, dk, dv = dq, Gradient(k, axes.kv), Gradient(v, axes.kv)
         self._writer.resize(sizes, q, k, v, out)
         topk.lay_out(self._lists, problem, sizes)
         calls.lay_out_rows(self._d_out, d_out)
-        for rows, gradient in zip((self._dq, self._dk, self._dv), self._gradients, strict=True):
-            calls.lay_out_rows(rows, gradient.layout)
+        calls.lay_out_rows(self._dq, dq.layout)
+        for field, gradient in ((self._dk, dk), (self._dv, dv)):
+            field.batch_stride, field.row_stride, field.head_stride = gradient.layout[4:7]
 
     def _load(self, group: int, v_in_k: bool, has_dv: bool) -> tuple[Config, launch.Launch]:
         config = tiles.backward(self._variant._replace(v_in_k=v_in_k), group, has_dv)

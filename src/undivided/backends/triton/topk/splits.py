@@ -23,7 +23,7 @@ class Splitter:
 
     def __init__(self, spec: Spec, machine: Machine, variant: Variant, forward: ForwardArguments) -> None:
         self._machine, self._forward, self._splits = machine, forward, forward.splits
-        self._width, self.config = variant.chunk_width, tiles.merge(variant)
+        self._width, self._config = variant.chunk_width, tiles.merge(variant)
         self._is_allowed = not spec.options.deterministic  # or a query's bits would depend on the rest of its batch
         self._arguments, self._batch = structs.new(arguments.ForwardArguments), structs.new(Batch)
         self._merge: launch.Launch | None = None
@@ -35,6 +35,7 @@ class Splitter:
         chunks = max(min(wanted, places // _LEAST_CHUNK_KEYS, tiles.MOST_CHUNKS), 1)
         splits.chunks, splits.queries, splits.outs, splits.stats = chunks, sizes.seq_q, 0, 0
         batch.sequences, batch.seq_q, batch.heads = sizes.batch, sizes.seq_q, sizes.heads
+        batch.group = sizes.heads // sizes.kv_heads
         self._rows = sizes.batch * sizes.seq_q * sizes.heads
         self._slots = self._rows * chunks
         return chunks
@@ -48,7 +49,7 @@ class Splitter:
     def merge(self) -> None:
         own, forward = self._arguments, self._forward
         if self._merge is None:
-            self._merge = launch.bound(self.config, self._machine, own)
+            self._merge = launch.bound(self._config, self._machine, own)
         own.call, own.lse, own.splits = forward.call, forward.lse, self._splits
         own.call.batch = self._batch
         self._merge(self._rows, self._machine.stream)

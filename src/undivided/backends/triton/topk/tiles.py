@@ -18,15 +18,18 @@ _SMALL_SHARED_BYTES = 99 * 1024
 _Table = dict[int, tuple[Tiles, Tiles]]
 _LARGE: _Table = {
     64: (Tiles(32, 64, 4, 3), Tiles(32, 32, 4, 3)),
-    128: (Tiles(32, 64, 4, 3), Tiles(32, 32, 4, 3)),
+    128: (Tiles(32, 64, 4, 3), Tiles(32, 32, 4, 2)),
     256: (Tiles(32, 32, 4, 3), Tiles(32, 32, 8, 2)),
-    512: (Tiles(32, 32, 8, 3), Tiles(16, 16, 8, 2)),
+    512: (Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 2)),
 }
 _SMALL: _Table = _LARGE | {
     128: (Tiles(32, 32, 4, 3), Tiles(32, 32, 4, 2)),
-    256: (Tiles(32, 32, 4, 2), Tiles(16, 32, 8, 2)),
-    512: (Tiles(16, 32, 8, 2), Tiles(16, 16, 8, 2)),
+    256: (Tiles(32, 32, 4, 2), Tiles(32, 32, 8, 2)),
+    512: (Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2)),
 }
+# Where V has a buffer of its own.
+_LARGE_APART: _Table = _LARGE | {512: _SMALL[512]}
+_SMALL_APART: _Table = _SMALL | {512: (Tiles(16, 32, 8, 2), Tiles(16, 16, 8, 2))}
 _FLOAT32: _Table = dict.fromkeys((64, 128), (Tiles(16, 32, 4, 2), Tiles(16, 16, 4, 2)))
 
 
@@ -52,11 +55,18 @@ def count(config: Config, sizes: Sizes) -> int:
 
 def _rule(variant: Variant) -> tuple[Tiles, Tiles]:
     is_small = devices.typical(variant.capability).shared_bytes <= _SMALL_SHARED_BYTES
-    table = _FLOAT32 if variant.dtype is torch.float32 else _SMALL if is_small else _LARGE
+    if variant.dtype is torch.float32:
+        table = _FLOAT32
+    elif variant.vector(variant.dtype) < 8:  # loading such rows takes more registers, and may hold even a view apart
+        table = _SMALL_APART
+    elif variant.v_in_k:
+        table = _SMALL if is_small else _LARGE
+    else:
+        table = _SMALL_APART if is_small else _LARGE_APART
     return table[max(*variant.widths, 64)]
 
 
 def _fitted(tiles: Tiles, variant: Variant, group: int) -> Tiles:
-    """Triton shares the stages out among the loads that feed each other: entries, page numbers and keys."""
-    loads = 3 if variant.paged else 2
-    return tiles._replace(rows=16 if group <= 16 else tiles.rows, stages=loads * (tiles.stages - 1) + 1)
+    """Triton shares the stages out between the page numbers and the keys."""
+    stages = 2 * tiles.stages - 1 if variant.paged else tiles.stages
+    return tiles._replace(rows=16 if group <= 16 else tiles.rows, stages=stages)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from undivided.backends.common.topk import Lists
 from undivided.backends.triton.arguments import Call
+from undivided.backends.triton.kernels.blocks import within
 from undivided.backends.triton.kernels.memory import address, given, load_rows, store_rows
 from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, widen
 from undivided.backends.triton.kernels.products import add_product, inner_products, terms_of
@@ -47,9 +48,11 @@ def topk_backward(call: "Call", lists: "Lists", back: "Backward", c: tl.constexp
     exponent = call.scoring.unit * LOG2_E
 
     dq = tl.zeros((c.rows, c.width), tl.float32)
-    dq_tail = tl.zeros((c.rows, c.tail_width), tl.float32) if c.tail else None
+    dq_tail = tl.zeros((c.rows, c.tail_width), tl.float32)
+    ahead = keys_at(chosen, lists, steps.start, c)
     for step in range(steps.start, steps.end):
-        j, visible = keys_at(chosen, lists, step, c)
+        j, visible = ahead, within(ahead, chosen.seen)
+        ahead = keys_at(chosen, lists, step + 1, c)
         slot = sequence.keys.first + j
         k_rows = address(call.k, batch, slot, kv_head)
         k = terms_of(load_rows(k_rows, visible, c.dim, c.width), c)
@@ -94,5 +97,12 @@ def _for_keys(weights: tl.tensor, rows: tl.tuple, c: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _add_rows(starts: tl.tensor, values: tl.tensor, wanted: tl.tensor, dim: tl.constexpr) -> None:
-    channels = tl.arange(0, values.shape[1])[None, :]
-    tl.atomic_add(starts[:, None] + channels, values, wanted[:, None] & (channels < dim), sem="relaxed")
+    """As a column of strips, each a warp wide. A warp then has keys of its own, and each thread few to look up."""
+    keys: tl.constexpr = values.shape[0]
+    strips: tl.constexpr = (values.shape[1] + 31) // 32
+    strip: tl.constexpr = values.shape[1] // strips
+    firsts, channels = tl.arange(0, strips)[:, None] * strip, tl.arange(0, strip)[None, :]
+    pointers = tl.reshape(starts[None, :] + firsts, (strips * keys,))[:, None] + channels
+    ends = tl.reshape(tl.where(wanted[None, :], dim - firsts, 0), (strips * keys,))
+    column = tl.reshape(tl.permute(tl.reshape(values, (keys, strips, strip)), (1, 0, 2)), (strips * keys, strip))
+    tl.atomic_add(pointers, column, channels < ends[:, None], sem="relaxed")

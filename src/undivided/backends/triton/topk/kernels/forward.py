@@ -8,6 +8,7 @@ import triton.language as tl
 
 from undivided.backends.common.topk import Lists
 from undivided.backends.triton.arguments import Call, Descale, Pages, Splits
+from undivided.backends.triton.kernels.blocks import within
 from undivided.backends.triton.kernels.forward import _chunk_of, _descale, _finish, _finite
 from undivided.backends.triton.kernels.memory import address, load_rows, page_slots, store_pairs, store_rows
 from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, operand
@@ -41,8 +42,10 @@ def topk_forward(
     row_max = tl.full((c.rows,), -INFINITY, tl.float32)
     total = tl.zeros((c.rows,), tl.float32)
     out = tl.zeros((c.rows, c.width_v), tl.float32)
+    ahead = keys_at(chosen, lists, steps.start, c)
     for step in range(steps.start, steps.end):
-        j, visible = keys_at(chosen, lists, step, c)
+        j, visible = ahead, within(ahead, chosen.seen)
+        ahead = keys_at(chosen, lists, step + 1, c)
         if c.paged:
             page, slot = page_slots(pages, sequence.number, j, visible)
         else:

@@ -44,12 +44,14 @@ def steps_of(chosen: Chosen, lists: "Lists", c: tl.constexpr) -> Range:
 
 
 @triton.jit
-def keys_at(chosen: Chosen, lists: "Lists", step: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The logical keys of a step, and which of them are visible. The others may lie beyond the tensors."""
+def keys_at(chosen: Chosen, lists: "Lists", step: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """The logical keys of a step. Those outside `chosen.seen` are hidden, and may lie beyond the tensors.
+
+    Loops ask for this a step ahead: a load that feeds others in the same step would halve Triton's pipeline.
+    """
     places = step * c.block + tl.arange(0, c.block)
     n = (places.to(tl.uint32) // tl.cast(lists.span, tl.uint32)).to(tl.int32)
-    j = _entries(chosen, lists, n) * lists.span + (places - n * lists.span)
-    return j, within(j, chosen.seen)
+    return _entries(chosen, lists, n) * lists.span + (places - n * lists.span)
 
 
 @triton.jit
