@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import torch
 
 from undivided.backends.common.batches import fits_32_bits
+from undivided.backends.common.expressions import tensors
 from undivided.backends.common.plans import KernelPlan
-from undivided.backends.triton import topk
+from undivided.backends.triton import functions, topk
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, INDICES, TREES, Spec
+from undivided.core.spec import FIRST_RELEASE, INDICES, SCORE_FUNCTIONS, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
@@ -28,7 +29,8 @@ _WIDE_FLOAT32_BYTES = 132 * 1024  # 16 rows of each of q, k, v and d_out, and a 
 _MOST_PLANNED_PAIRS = 2**38  # a mask's plan takes 12 bytes a block, which then comes to gigabytes
 
 
-FEATURES = FIRST_RELEASE | TREES | INDICES  # together with indices, only those that `topk` names
+# Together with indices, only those that `topk` names.
+FEATURES = FIRST_RELEASE | TREES | INDICES | SCORE_FUNCTIONS | {"return_max"}
 
 
 def refusals(spec: Spec) -> Iterator[str]:
@@ -49,6 +51,8 @@ def refusals(spec: Spec) -> Iterator[str]:
         yield "has too little shared memory on this GPU for float32 gradients at head sizes above 256"
     if spec.tree and spec.options.needs_grad:
         yield "gives no gradients with a tree_mask"
+    if not reason:  # lowering a function takes a while, which a call on a CPU is spared
+        yield from functions.refusals(spec)
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
@@ -56,6 +60,7 @@ def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
         yield "takes at most 2^29 rows and 2^30 tiles of 16 rows"
     if problem.indices is not None:
         yield from topk.size_refusals(problem, sizes)
+    yield from tensors.size_refusals(problem)
     entries = [x.shape[:2].numel() for x in (problem.mask_intervals, problem.mask_bits) if x is not None]
     if problem.mask is not None and 1 in problem.mask.shape[-2:]:  # any other is larger than its plan
         entries.append(problem.mask.shape[:-2].numel())

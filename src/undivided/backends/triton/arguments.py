@@ -11,6 +11,8 @@ from undivided.jit.structs import F32, I32, I64, struct
 
 Floats = Annotated[int, "float*"]
 
+MOST_SCORE_ARGUMENTS = 256  # with the others, they must fit the 4 KiB of a kernel's parameters
+
 
 @struct
 class Rows:
@@ -113,6 +115,7 @@ class Call:
     v: Annotated[Rows, "Rows<KV>"]
     out: Annotated[Rows, "Rows<Element>"]
     # A query that saw no key has a shift of inf. No shift is negative, so its sign bit says that products were in TF32.
+    # Under `return_max`, the forward pass writes a third entry: the largest score.
     stats: Floats  # (batch, heads, Sq, 2): a probability is exp2((score - row_max) * unit * log2(e) - shift)
     batch: Batch
     scoring: Scoring
@@ -140,9 +143,16 @@ class Tree:
     batch_stride: I64
     row_stride: I64
     column_stride: I64
-    depths: Annotated[int, "int*"]  # (batch, Sq), only for a window or ALiBi
+    depths: Annotated[int, "int*"]  # (batch, Sq), only for a window, ALiBi or a score function
     columns: I32
     is_causal: I32
+
+
+@struct
+class ScoreArguments:
+    """The values of `Expression.arguments`. A kernel takes only those that it has, as a plain tuple."""
+
+    words: Annotated[list[int], "i64", MOST_SCORE_ARGUMENTS]
 
 
 @struct
@@ -196,6 +206,7 @@ class ForwardArguments:
     descale: Descale
     splits: Splits
     tree: Tree
+    of_score: ScoreArguments
 
 
 @struct
@@ -204,6 +215,7 @@ class BackwardArguments:
     back: Backward
     grid: Grid
     plan: MaskPlan
+    of_score: ScoreArguments
 
 
 @struct

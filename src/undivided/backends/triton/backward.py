@@ -16,6 +16,7 @@ from undivided.backends.triton import bias_gradients, calls, launch, mask_plans,
 from undivided.backends.triton.arguments import BackwardArguments, Grid, Rows
 from undivided.backends.triton.calls import address
 from undivided.backends.triton.configs import Config
+from undivided.backends.triton.functions.writer import FunctionWriter
 from undivided.backends.triton.mask_plans import PlannedMask
 from undivided.backends.triton.variants import Variant, intervals_per_key
 from undivided.core.axes import Order
@@ -55,6 +56,7 @@ class BackwardPass:
         self._operands = Operands(machine, operands, self._resize)
         self._writer = calls.CallWriter(spec, variant, arguments.call)
         self._plan_mask = mask_plans.MaskPlanner(machine) if spec.masked else None
+        self._write_function = FunctionWriter(spec.score, True, arguments.of_score) if spec.score else None
         self._may_take_tf32 = variant.bf16x6
         self._tf32_settings: tuple[bool, ...] = (False,)
         self._loaded: dict[tuple[int, str, tuple[bool, ...]], _Kernels] = {}
@@ -74,7 +76,7 @@ class BackwardPass:
             (intervals_per_key(problem), bias_axes, self._tf32_settings),
         )
         by_queries, by_keys, plannings = self._kernels
-        stats = result.stats.contiguous()
+        stats = (result.stats[..., :2] if self._spec.options.return_max else result.stats).contiguous()
         _copies = self._writer.point_at(problem, q, k, v, out, stats.data_ptr())
         masks = self._plan_mask(problem, sizes, plannings) if self._plan_mask else None
         d_lse = None if d_lse is None else d_lse.where(result.lse != -torch.inf, 0).contiguous()
@@ -86,6 +88,8 @@ class BackwardPass:
         d_bias = bias_gradients.of_rows(problem, sizes, bias_axes) if bias_axes in ("q", "k") else None
         self._dv.data, self._d_bias.data, self._d_bias.sharing = dv.data_ptr(), address(d_bias), 1
         self._dq.data, self._dk.data = dq.data_ptr(), dk.data_ptr()
+        score_tensors = problem.score_tensors or ()
+        sums = self._write_function(score_tensors) if self._write_function else None
 
         back.dx = self._dq
         if bias is not None and bias_axes == "qk":
@@ -104,7 +108,8 @@ class BackwardPass:
             d_bias = bias_gradients.total(d_bias, bias)
         if sinks is not None and sinks.requires_grad:
             d_sinks = gradients.sinks_gradient(floats(sinks.detach()), result.lse, summary[..., 1]).to(sinks.dtype)
-        return Gradients(dq, of_dk.total(dk, machine.empty), of_dv.total(dv, machine.empty), d_bias, d_sinks)
+        d_score = sums.gradients() if sums else (None,) * len(score_tensors)
+        return Gradients(dq, of_dk.total(dk, machine.empty), of_dv.total(dv, machine.empty), d_bias, d_sinks, d_score)
 
     def _turn_to(self, step: _Step, masks: list[PlannedMask] | None) -> None:
         self._arguments.grid = step.grid

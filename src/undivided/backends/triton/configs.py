@@ -25,3 +25,5 @@ class Config(NamedTuple):
     bias_pairs: bool = False  # the gradient of a bias with an entry for each query and key
     bias_rows: bool = False  # that of a bias with none for the streamed side
     all_partial: bool = False  # a mask's plan lists no block as full
+    one_head: bool = False  # a forward tile's rows share their head, so a score function gets a scalar for it
+    learns: bool = False  # this pass adds up the gradients of a score function's tensors

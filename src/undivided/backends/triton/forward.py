@@ -14,6 +14,7 @@ from undivided.backends.triton import backward, bias_gradients, calls, launch, m
 from undivided.backends.triton.arguments import ForwardArguments
 from undivided.backends.triton.calls import address
 from undivided.backends.triton.configs import Config
+from undivided.backends.triton.functions.writer import FunctionWriter
 from undivided.backends.triton.splits import SplitWriter
 from undivided.backends.triton.variants import Variant, intervals_per_key, may_read_v_in_k
 from undivided.core.problem import Problem, Result, Sizes
@@ -40,6 +41,16 @@ def _starts_alike(problem: Problem) -> bool:
     return problem.v.data_ptr() == problem.k.data_ptr() and problem.v.stride() == problem.k.stride()
 
 
+def _keeps_heads_apart(spec: Spec, longest: int) -> bool:
+    """In a tile of several heads, a score function would work out for each pair what depends on the head and the key.
+
+    A paged batch may have short sequences beside its longest, and a deterministic one must not go by that.
+    """
+    options = spec.options
+    is_long = longest > tiles.ROW_CLASSES[1] and not (spec.paged or options.deterministic)
+    return spec.score is not None and (options.needs_grad or is_long)
+
+
 class _Kernels(NamedTuple):
     main: launch.Launch
     merge: launch.Launch | None
@@ -60,12 +71,13 @@ class ForwardPass:
         self._splits = SplitWriter(spec, machine, arguments.splits, variant.chunk_width)
         self._plan_mask = mask_plans.MaskPlanner(machine) if spec.masked else None
         self._write_tree = trees.TreeWriter(spec, machine, arguments) if variant.tree else None
+        self._write_function = FunctionWriter(spec.score, False, arguments.of_score) if spec.score else None
         self._may_read_v_in_k = may_read_v_in_k(spec)
         self._descales = [(x, getattr(arguments.descale, x[-1])) for x in spec.given if x.startswith("descale_")]
         self._packs_gqa = not (spec.masked or spec.biased or variant.dropout)
         self._may_take_tf32 = variant.bf16x6
         self._is_tf32_allowed = False
-        self._configs: dict[tuple[int, int, bool, bool], Config] = {}
+        self._configs: dict[tuple[int, int, bool, bool, bool], Config] = {}
         self._loaded: dict[tuple[Config, bool], _Kernels] = {}
 
     def __call__(self, problem: Problem, out: Tensor | None) -> Result:
@@ -91,6 +103,8 @@ class ForwardPass:
             self._call.mask, arguments.plan = planned.mask, planned.plan
         if self._write_tree and tree is not None:
             _depths = self._write_tree(tree, sizes)
+        if self._write_function:
+            self._write_function(problem.score_tensors or ())
         _workspace = self._splits.allocate() if merge else None
 
         main(self._programs, stream)
@@ -104,14 +118,17 @@ class ForwardPass:
         longest = min(problem.max_seqlen_q or sizes.seq_q, sizes.seq_q)
         if problem.tree_mask is not None:
             longest = min(longest, problem.tree_mask.shape[-1])
+        if _keeps_heads_apart(spec, longest):
+            pack_gqa = 1
+        one_head = spec.score is not None and pack_gqa == 1
         v_in_k = self._may_read_v_in_k and _starts_alike(problem)
         # A few queries gain little from TF32, and PyTorch's product with a vector does not take it.
         in_tf32 = self._is_tf32_allowed and row_class(spec, longest) > tiles.ROW_CLASSES[0]
         rows, intervals = row_class(spec, longest * pack_gqa), intervals_per_key(problem)
-        size_class = rows, intervals, v_in_k, in_tf32
+        size_class = rows, intervals, v_in_k, in_tf32, one_head
         if (config := self._configs.get(size_class)) is None:
             variant = Variant.of(spec, self._machine.capability, intervals, v_in_k)._replace(tf32=in_tf32)
-            config = self._configs[size_class] = tiles.forward(variant, rows)
+            config = self._configs[size_class] = tiles.forward(variant, rows)._replace(one_head=one_head)
 
         self._writer.resize(sizes, *given)
         self._results.resize(sizes)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from undivided.backends.common.expressions import lowering
 from undivided.backends.triton import arguments
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.kernels import backward, forward, masks, trees
@@ -65,7 +66,9 @@ def scalars(config: Config) -> list[Scalar]:
 
 
 def _converted(tree: Any, convert: Callable[[Scalar], Any]) -> Any:
-    return convert(tree) if isinstance(tree, Scalar) else tree._make(_converted(x, convert) for x in tree)
+    if isinstance(tree, Scalar):
+        return convert(tree)
+    return getattr(tree, "_make", tuple)(_converted(x, convert) for x in tree)
 
 
 def _flat(trees: tuple[Any, ...]) -> Iterator[Scalar]:
@@ -77,6 +80,12 @@ def _flat(trees: tuple[Any, ...]) -> Iterator[Scalar]:
 def _parameters(name: str, variant: Variant) -> tuple[Any, ...]:
     def visit(owner: Any, field: Field, prefix: str, path: tuple[int, ...], start: int, dtypes: dict[str, Any]) -> Any:
         offset, kind = start + getattr(owner, field.name).offset, field.ctype
+        if kind is arguments.ScoreArguments:
+            nodes = lowering.lower(variant.score, name == "backward").arguments() if variant.score else []
+            return tuple(
+                Scalar(f"{field.name}.{n}", (*path, n), offset + 8 * n, ctypes.c_int64, "i64", None)
+                for n in range(len(nodes))
+            )
         if hasattr(kind, "FIELDS"):
             prefix += f"{field.name}."
             dtypes = dtypes | {"T": dtypes.get(field.cpp_type.partition("<")[2].removesuffix(">"))}

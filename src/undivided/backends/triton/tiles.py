@@ -4,6 +4,7 @@ import bisect
 
 import torch
 
+from undivided.backends.common.expressions import lowering
 from undivided.backends.triton.configs import Config, Tiles
 from undivided.backends.triton.variants import TAIL_WIDTH, WIDEST_TILE, Variant
 from undivided.core import devices
@@ -118,15 +119,18 @@ def forward(variant: Variant, rows: int) -> Config:
 
 
 def merge(variant: Variant) -> Config:
-    """All options share one kernel. It keeps the head sizes, which say how rows are aligned."""
-    plain = Variant(variant.capability, variant.dtype, variant.dim, variant.dim_v)
+    """All options but `return_max` share one kernel. It keeps the head sizes, which say how rows are aligned."""
+    plain = Variant(variant.capability, variant.dtype, variant.dim, variant.dim_v, return_max=variant.return_max)
     return Config("merge", plain, Tiles(1, MOST_CHUNKS, max(variant.widths[1] // 32, 4), 1))
 
 
 def backward(variant: Variant, bias_axes: str) -> tuple[Config, ...]:
     """The passes, in order. `bias_axes` is "qk", "q" or "k" for a bias that needs a gradient and varies so."""
+    variant = variant._replace(return_max=False)
     _, by_queries, by_keys, *for_dv = _rule(variant)
     first = Config("backward", variant, by_queries, bias_pairs=bias_axes == "qk", bias_rows=bias_axes == "q")
+    if variant.score is not None and lowering.lower(variant.score, True).gradients:
+        first = first._replace(learns=True)
     both = Config("backward", variant, by_keys, by_keys=True, dv=True, bias_rows=bias_axes == "k")
     # A thread has 255 registers, and the sums of dK and dV may take 128 of them.
     if not for_dv and by_keys.rows * sum(variant.widths) <= 128 * 32 * by_keys.warps:

@@ -23,7 +23,7 @@ def making_depths(capability: tuple[int, int]) -> Config:
 
 
 def needs_depths(spec: Spec) -> bool:
-    return spec.tree and not spec.features.isdisjoint(("left", "right", "alibi_slopes"))
+    return spec.tree and not spec.features.isdisjoint(("left", "right", "alibi_slopes", "score"))
 
 
 class TreeWriter:

@@ -7,7 +7,7 @@ import torch
 
 from undivided.backends import triton as backend
 from undivided.core.problem import Problem
-from undivided.core.spec import Spec
+from undivided.core.spec import ScoreFunction, Spec
 
 # A head that is wider than a tile can be is held as two tiles: its first channels, and a tail.
 WIDEST_TILE, TAIL_WIDTH = 512, 64
@@ -34,10 +34,13 @@ class Variant(NamedTuple):
     tree: bool = False
     v_in_k: bool = False  # V is a view of K's first channels, and is taken from K's block
     tf32: bool = False
+    score: ScoreFunction | None = None
+    return_max: bool = False
 
     @staticmethod
     def of(spec: Spec, capability: tuple[int, int], intervals: int = 0, v_in_k: bool = False) -> "Variant":
         options, softcap = spec.options, spec.options.softcap is not None
+        changes_scores = softcap or spec.alibi or spec.biased or spec.score is not None
         return Variant(
             backend.target(capability),
             spec.out_dtype,
@@ -47,7 +50,7 @@ class Variant(NamedTuple):
             fp8=spec.fp8_cache,
             paged=spec.paged,
             # The exponent can take over a scale only if that is positive, and safe from underflow and overflow.
-            scaled=spec.fp8_cache or softcap or spec.alibi or spec.biased or not 2**-100 < options.scale < 2**100,
+            scaled=spec.fp8_cache or changes_scores or not 2**-100 < options.scale < 2**100,
             softcap=softcap,
             alibi=spec.alibi,
             dropout=options.dropout > 0,
@@ -56,6 +59,8 @@ class Variant(NamedTuple):
             intervals=intervals,
             tree=spec.tree,
             v_in_k=v_in_k,
+            score=spec.score,
+            return_max=options.return_max,
         )
 
     @staticmethod

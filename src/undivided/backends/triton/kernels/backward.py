@@ -7,7 +7,7 @@
 
 Both rebuild P and dS. That makes seven products where five would do, but no two programs add to one gradient, so the
 results are the same in every run. Only the gradient of a bias that several heads or sequences share is added up
-atomically.
+atomically, and those of a score function's tensors. The pass by queries does both.
 
 Full blocks get a probability from one FMA, as exp2(score * exponent - level). For huge scores the level's rounding
 would show, so a tile that meets any takes all its blocks for partial, where the row max is subtracted first. In
@@ -28,6 +28,7 @@ from undivided.backends.triton.kernels.blocks import (
     seen_by,
     within,
 )
+from undivided.backends.triton.kernels.functions import inputs_of
 from undivided.backends.triton.kernels.memory import block_rows, given, load_rows, store_pairs, store_rows
 from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, widen
 from undivided.backends.triton.kernels.products import add_product, inner_products, kept_terms, terms_of
@@ -38,7 +39,9 @@ _HUGE = tl.constexpr(1024.0)  # a level of this size is rounded to 2^-13
 
 
 @triton.jit
-def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: tl.constexpr) -> None:
+def backward(
+    call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", of_score: tl.tuple, c: tl.constexpr
+) -> None:
     if c.bf16x6 or c.tf32:  # noqa: SIM102  (the first test is a constant)
         if _is_for_other_products(call, back, c):
             return
@@ -115,7 +118,14 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
                 else:
                     pairs = Pairs(rows[:, None], columns[None, :], first_row, first)
 
-                scores, capped = score(inner_products(x_terms, y, c), pairs, head, call, partial, c)
+                products = inner_products(x_terms, y, c)
+                if c.score:
+                    inputs, capped = inputs_of(
+                        products, pairs, sequence.number, q_head, head, call, of_score, partial, c
+                    )
+                    scores = c.result(inputs, c)
+                else:
+                    scores, capped = score(products, pairs, head, call, partial, c)
                 if partial:
                     visible = apply_mask(within(columns[None, :], window), pairs, head, call, c)
                     scores = tl.where(visible, scores, -INFINITY)
@@ -131,6 +141,10 @@ def backward(call: "Call", back: "Backward", grid: "Grid", plan: "MaskPlan", c: 
                     if c.dropout:
                         dp = tl.where(keep, dp * call.scoring.keep_factor, 0.0)
                     ds = p * (dp - delta)
+                    if c.learns:
+                        c.learn(inputs, ds, (p != 0) & live[:, None], (first_row + head.offset, first), c)
+                    if c.score:  # where a pair has no weight, the function's derivatives may be anything
+                        ds = c.pull_back(inputs, ds, p != 0, c)
                     if c.bias_rows:
                         d_bias += tl.sum(ds, 1)
                     if c.bias_pairs:

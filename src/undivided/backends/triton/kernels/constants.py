@@ -4,12 +4,13 @@ import torch
 import triton.language as tl
 
 from undivided.backends.triton.configs import Config
+from undivided.backends.triton.functions import modules
 from undivided.backends.triton.variants import TAIL_WIDTH
 
 _OF_VARIANT = ("dim", "dim_v", "intervals", "bits", "masked", "paged", "scaled", "softcap", "alibi", "dropout", "fp8")
-_OF_FORWARD = ("tree", "v_in_k", "chunk_width")
+_OF_FORWARD = ("tree", "v_in_k", "chunk_width", "return_max")
 _OF_FLOAT32 = ("bf16x6", "tf32")
-_OF_PASS = ("by_keys", "dx", "dv", "bias_pairs", "bias_rows", "all_partial")
+_OF_PASS = ("by_keys", "dx", "dv", "bias_pairs", "bias_rows", "all_partial", "one_head", "learns")
 
 
 class Constants:
@@ -26,7 +27,12 @@ class Constants:
         values["fp32"] = variant.dtype is torch.float32
         values["wgmma"] = variant.capability == (9, 0) and config.tiles.rows >= 64
         values["converts_fp8"] = variant.capability >= (8, 9)
+        values["score"] = variant.score is not None
         self._text = "_".join(f"{name}{int(x)}" for name, x in values.items() if x)
+        if variant.score is not None:
+            module = modules.of(variant.score, config.function == "backward", values["fp32"])
+            self._text += f"_{module.digest}"
+            values |= module.functions
         vars(self).update({name: tl.constexpr(x) for name, x in values.items()})
 
     def __repr__(self) -> str:

@@ -21,6 +21,7 @@ from undivided.backends.triton.kernels.blocks import (
     seen_by,
     within,
 )
+from undivided.backends.triton.kernels.functions import inputs_of
 from undivided.backends.triton.kernels.memory import (
     address,
     block_rows,
@@ -32,6 +33,7 @@ from undivided.backends.triton.kernels.memory import (
     store_rows,
 )
 from undivided.backends.triton.kernels.numbers import INFINITY, LN_2, LOG2_E, operand
+from undivided.backends.triton.kernels.primitives import maximum, row_maxima
 from undivided.backends.triton.kernels.products import add_product, inner_products, kept_terms, terms_of
 from undivided.backends.triton.kernels.scores import Pairs, apply_mask, kept, look_up, score
 from undivided.backends.triton.kernels.sequences import Sequence, locate, query_index, sequence_at
@@ -48,6 +50,7 @@ def forward(
     descale: "Descale",
     splits: "Splits",
     tree: "Tree",
+    of_score: tl.tuple,
     c: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = call.out.data.dtype.element_ty  # type: ignore[attr-defined]
@@ -100,7 +103,7 @@ def forward(
                 v_rows = block_rows(call.v, sequence.batch, sequence.keys.first + first, kv_head, c.block)
 
             pairs = Pairs(i[:, None], j[None, :], queries.start, first)
-            positions = by_depth(pairs, nodes, tree, partial) if c.tree and c.alibi else pairs
+            positions = by_depth(pairs, nodes, tree, partial) if c.tree and (c.alibi or c.score) else pairs
             if c.tree and partial:  # after the product, Triton 3.6 would move the softmax to the layout of its loads
                 visible = shown(first, i, sequence, nodes, tree, c)
             k = terms_of(operand(load_rows(k_rows, present, c.dim, c.width), dtype, c), c)
@@ -108,13 +111,21 @@ def forward(
             if c.tail:
                 k_tail = operand(load_rows(k_rows + c.width, present, c.tail, c.tail_width), dtype, c)
                 products = inner_products((q_tail,), (k_tail,), c, products)
-            scores = score(products, positions, head, call, partial, c)[0]
+            if c.score:
+                h = first_head if c.one_head else heads[:, None]
+                inputs = inputs_of(products, positions, sequence.number, h, head, call, of_score, partial, c)[0]
+                scores = c.result(inputs, c)
+            else:
+                scores = score(products, positions, head, call, partial, c)[0]
             if partial:
                 if not c.tree:
                     visible = within(pairs.j, window)
                 scores = tl.where(apply_mask(visible, pairs, head, call, c), scores, -INFINITY)
 
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            if c.return_max:
+                new_max = maximum(row_max, row_maxima(scores, 1))
+            else:
+                new_max = tl.maximum(row_max, tl.max(scores, 1))
             base = _finite(new_max)
             weights = tl.exp2((scores - base[:, None]) * exponent)
             shrink = tl.exp2((row_max - base) * exponent)
@@ -155,7 +166,7 @@ def merge(call: "Call", lse: tl.tensor, splits: "Splits", c: tl.constexpr) -> No
         maxima = tl.load(splits.stats + 2 * slots, mask=used, other=-INFINITY)
         totals = tl.load(splits.stats + 2 * slots + 1, mask=used, other=0.0)
         outs = load_rows(splits.outs + slots * c.chunk_width, used, c.width_v, c.width_v)
-        row_max = tl.max(maxima, 0, keep_dims=True)
+        row_max = row_maxima(maxima, 0, True) if c.return_max else tl.max(maxima, 0, keep_dims=True)
         shrink = tl.exp2((maxima - _finite(row_max)) * (call.scoring.unit * LOG2_E))
         out, total = tl.sum(outs * shrink[:, None], 0, keep_dims=True), tl.sum(totals * shrink, 0, keep_dims=True)
         out_tail = None
@@ -218,11 +229,14 @@ def _finish(
         store_rows(out_rows + c.width_v, tail, wanted, c.tail_v)
     index = query_index(sequence, heads, i, call.batch)
     tl.store(lse + index, log_sum, mask=wanted & given(lse))
+    if c.return_max:
+        tl.store(call.stats + 3 * index + 2, tl.where(fully_masked, -INFINITY, row_max * scoring.unit), mask=wanted)
     row_max, shift = tl.where(fully_masked, 0.0, _finite(row_max)), tl.where(fully_masked, INFINITY, shift)
     if c.bf16x6 or c.tf32:  # `Call.stats` says what the sign is for
         bits = tl.abs(shift).to(tl.uint32, bitcast=True)
         shift = (bits | 0x80000000 if c.tf32 else bits).to(tl.float32, bitcast=True)
-    store_pairs(call.stats, index, row_max, shift, wanted & given(call.stats))
+    pairs = call.stats + index if c.return_max else call.stats  # then a query has three entries
+    store_pairs(pairs, index, row_max, shift, wanted & given(call.stats))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """A `tree_mask`, whose nodes are a sequence's queries and also its last Lq keys. A block with nodes is partial.
 
-Causal compares slots, as without a tree. The window and ALiBi compare positions, which for nodes go by depth.
+Causal compares slots, as without a tree. The window, ALiBi and a score function take positions, which for nodes go by
+depth.
 """
 
 from typing import NamedTuple
