@@ -8,8 +8,9 @@ from torch import Tensor, nn
 import undivided as ud
 from undivided.api.arguments.shared import Shared
 from undivided.api.eager import Dense
-from undivided.compat.transformers import _packing, _selection, _support
+from undivided.compat.transformers import _packing, _sparse, _support
 from undivided.compat.transformers._plan import Plan, Window
+from undivided.compat.transformers._selection import Selection
 from undivided.core.axes import Axes
 from undivided.masks import Mask
 
@@ -30,7 +31,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Plan | Tensor | None,
+    attention_mask: Plan | Selection | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -43,15 +44,18 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
+    mask_is_complete: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, seq, dim) and returns (batch, Sq, heads, V's dim).
 
     As under "eager" and "sdpa", a mask says everything: `is_causal` and `sliding_window` count only without one.
+    `mask_is_complete` is our own word for an additive mask that only hides keys, and keeps documents apart already.
     """
+    selection = None
     for name in others:
         if name in _RARE and others[name] is not None and others[name] is not False:
-            position_bias = _rare_keyword(name, others[name], module, query, key, attention_mask, position_bias)
+            selection = _rare_keyword(name, others[name], module, key, attention_mask)
     q, k, v = query, key, value
     (batch, _, seq_q, _), (k_batch, _, seq_k, _) = q.shape, k.shape
     if batch != k_batch and batch == 1:  # learned queries
@@ -71,10 +75,15 @@ def attend(
         plan = Plan(shape, q.device, _window(sliding_window, causal), {}, ())
     else:
         plan = Plan(shape, q.device, (None, None), {}, ())
-        mask, bias = _dense(attention_mask, bias)
+        if isinstance(attention_mask, Selection):  # of single keys, so it may say more than `block_indices`
+            selection = attention_mask
+        elif mask_is_complete:
+            mask, cu_seq_lens_q, cu_seq_lens_k = attention_mask == 0, None, None
+        else:
+            mask, bias = _dense(attention_mask, bias)
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        offsets = _offsets(cu_seq_lens_q, cu_seq_lens_k)
+        offsets = _packing.checked_offsets(cu_seq_lens_q, cu_seq_lens_k)
         if mask is not None:
             raise ValueError("cu_seq_lens_q must be None with a boolean attention_mask of four axes, got offsets")
         if plan.window != (None, None) and shape[2] != shape[3] and attention_mask is not None:
@@ -82,7 +91,7 @@ def attend(
                 f"cu_seq_lens_q must be None once a cache holds other tokens, got it with {shape[2]} queries and "
                 f"{shape[3]} keys; pass use_cache=False"
             )
-        if plan.mask is None and not plan.positions and bias is None:
+        if plan.mask is None and not plan.positions and bias is None and selection is None:
             out = ud.attention_varlen(
                 *[x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)],
                 *[x.to(q.device) for x in offsets],
@@ -108,32 +117,27 @@ def attend(
         deterministic=deterministic,
     )
     starts, lengths, mask = positions.get("kv_starts"), positions.get("kv_lengths"), plan.mask if mask is None else mask
+    if selection is not None:
+        return _sparse.attend(
+            q, k, v, selection, shared, {"kv_starts": starts, "kv_lengths": lengths}, mask, bias
+        ), None
     return _FORM.attend(q, k, v, shared, kv_starts=starts, kv_lengths=lengths, mask=mask, bias=bias)[0], None
 
 
-def _rare_keyword(
-    name: str, value: Any, module: Any, q: Tensor, k: Tensor, attention_mask: object, bias: Tensor | None
-) -> Tensor:
-    """The bias that honours it."""
+def _rare_keyword(name: str, value: Any, module: Any, k: Tensor, attention_mask: object) -> Selection:
+    """The keys that it chooses, or an error."""
     if name in _UNSUPPORTED:
         feature = _UNSUPPORTED[name]
         raise ValueError(f'{name} cannot be used: attn_implementation="undivided" has no {feature}; use "eager"')
     if name == "indices":
-        return _selection.of_keys(value, k.shape[2], bias, q)
+        return Selection(value, k.shape[2], k.dtype)
     size = getattr(getattr(module, "indexer", None), "block_size", None)  # as transformers' own kernel finds it
     if size is None or attention_mask is None:
         raise ValueError(
             "block_indices cannot be used without an attention_mask and the indexer's block_size; give "
             'attn_implementation="undivided" when you load the model, and not afterwards'
         )
-    return _selection.of_blocks(value, size, k.shape[2], bias, q)
-
-
-def _offsets(of_q: object, of_k: object) -> tuple[Tensor, Tensor]:
-    if not isinstance(of_q, Tensor) or not isinstance(of_k, Tensor):
-        got = f"{type(of_q).__name__} and {type(of_k).__name__}"
-        raise TypeError(f"cu_seq_lens_q and cu_seq_lens_k must both be tensors or both None, got {got}")
-    return of_q, of_k
+    return Selection(value, k.shape[2], k.dtype, size)
 
 
 def _checked(plan: Plan, shape: tuple[int, int, int, int]) -> Plan:

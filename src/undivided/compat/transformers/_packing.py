@@ -18,6 +18,13 @@ from undivided.compat.transformers._plan import Chunks, Part, Plan, hidden_from,
 Documents = tuple[Part, Callable[[], Tensor]]
 
 
+def checked_offsets(of_q: object, of_k: object) -> tuple[Tensor, Tensor]:
+    if not isinstance(of_q, Tensor) or not isinstance(of_k, Tensor):
+        got = f"{type(of_q).__name__} and {type(of_k).__name__}"
+        raise TypeError(f"cu_seq_lens_q and cu_seq_lens_k must both be tensors or both None, got {got}")
+    return of_q, of_k
+
+
 def by_offsets(plan: Plan, offsets_q: Tensor, offsets_k: Tensor) -> Plan:
     """Keeps apart the sequences that begin at these offsets, which count through the whole batch."""
     return _once(plan, _between_offsets, offsets_q, offsets_k)
@@ -52,7 +59,7 @@ def _once(plan: Plan, find: Callable[..., Documents | None], *tensors: Tensor) -
 
 def _with_documents(plan: Plan, apart: Part, places: Callable[[], Tensor]) -> Plan:
     parts = [part.within_documents(places()) if isinstance(part, Chunks) else part for part in plan.parts]
-    return Plan(plan.shape, plan.device, plan.window, plan.positions, [*parts, apart])
+    return Plan(plan.shape, plan.device, plan.window, plan.positions, [*parts, apart], origin=plan.origin)
 
 
 def _between_offsets(plan: Plan, offsets_q: Tensor, offsets_k: Tensor) -> Documents:

@@ -1,46 +1,58 @@
-"""The keys that an indexer chooses for each query, as in DeepSeek's sparse attention. Like "sdpa", we mask the rest."""
+"""The keys that an indexer has chosen for each query, as in DeepSeek's sparse attention."""
 
-import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from undivided.compat.transformers._lazy_tensor import LazyTensor
 from undivided.core import index_lists
 
 
-def of_keys(indices: Tensor, seq_k: int, bias: Tensor | None, q: Tensor) -> Tensor:
-    """The bias, with -inf at the other keys. `indices` is (batch, Sq, n) or (batch, heads, Sq, n)."""
-    return _hiding(index_lists.named(indices, seq_k), bias, q)
+class Selection(LazyTensor):
+    """Lists of keys, which also stand in for the additive mask that a model would build of them.
 
+    An entry names the `block` keys from entry * `block` on. It may be out of range, or repeat another.
+    """
 
-def of_blocks(indices: Tensor, size: int, seq_k: int, bias: Tensor | None, q: Tensor) -> Tensor:
-    return _hiding(index_lists.named(indices, -(-seq_k // size)).repeat_interleave(size, dim=-1)[..., :seq_k], bias, q)
+    def __init__(self, lists: Tensor, seq_k: int, dtype: torch.dtype, block: int = 1, repeats: int = 1) -> None:
+        """`lists` is (batch, Sq, n) or (batch, heads, Sq, n). The mask has each of those heads `repeats` times."""
+        self.lists = lists[:, None] if lists.ndim == 3 else lists
+        batch, heads, seq_q, _ = self.lists.shape
+        self.shape, self.dtype, self.device = (batch, heads * repeats, seq_q, seq_k), dtype, lists.device
+        self.block, self.repeats = block, repeats
 
+    def most_keys(self) -> int:
+        """That one query can have chosen."""
+        return min(self.lists.shape[3] * self.block, self.shape[3])
 
-def _hiding(chosen: Tensor, bias: Tensor | None, q: Tensor) -> Tensor:
-    if chosen.ndim == 3:
-        chosen = chosen[:, None]
-    elif chosen.shape[1] != 1:  # a choice for each KV head
-        chosen = chosen.repeat_interleave(q.shape[1] // chosen.shape[1], dim=1)
-    return torch.where(chosen, q.new_zeros(()) if bias is None else bias, -torch.inf)
+    def chosen(self) -> Tensor:
+        """(batch, the lists' heads, Sq, Sk) booleans."""
+        seq_k, block = self.shape[3], self.block
+        named = index_lists.named(self.lists, (seq_k + block - 1) // block)
+        return named if block == 1 else named.repeat_interleave(block, dim=-1)[..., :seq_k]
 
+    def indices(self) -> Tensor:
+        """As `attention` takes them. A mask shows a key once however often it is listed, so repeats are emptied."""
+        ordered = self.lists.sort().values
+        repeated = ordered == F.pad(ordered, (1, -1), value=-1)
+        return ordered.masked_fill(repeated, -1).transpose(1, 2)
 
-def adapt_indexer(module: Any) -> None:
-    """MiniMax-M3's indexer applies the padding only under "eager" and "sdpa", and under any other name it is lost."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    if code and ("eager", "sdpa") in code.co_consts and "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
-        module.config = _AsEager(module.config)
+    def within(self, visible: Tensor) -> "Selection":
+        """The chosen keys that these booleans show too, one by one. Their shape is (batch or 1, 1, Sq or 1, Sk)."""
+        keys, seq_k = self.lists.long(), self.shape[3]
+        if self.block != 1:
+            keys = (keys[..., None] * self.block + torch.arange(self.block, device=self.device)).flatten(-2)
+        shown = visible.expand(*keys.shape[:3], seq_k).gather(-1, keys.clamp(0, seq_k - 1))
+        return Selection(keys.where(shown, -1), seq_k, self.dtype)
 
+    def repeat_interleave(self, repeats: Any, dim: int | None = None, **options: Any) -> "Selection | Tensor":
+        """MiniMax-M3 does this to get from its KV heads to its query heads."""
+        if isinstance(repeats, int) and dim == 1:
+            return Selection(self.lists, self.shape[3], self.dtype, self.block, self.repeats * repeats)
+        return self.tensor().repeat_interleave(repeats, dim, **options)
 
-class _AsEager:
-    """A config, in which our name reads as "eager"."""
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_config" or name.startswith("__"):  # copying and pickling ask an empty object
-            raise AttributeError(name)
-        value = getattr(self._config, name)
-        return "eager" if name == "_attn_implementation" and value == "undivided" else value
+    def tensor(self) -> Tensor:
+        chosen = self.chosen().repeat_interleave(self.repeats, dim=1)
+        return torch.zeros_like(chosen, dtype=self.dtype).masked_fill(~chosen, torch.finfo(self.dtype).min)
