@@ -108,6 +108,18 @@ def test_lists_for_each_kv_head_beside_terms_for_each_query_head(extra, gathers,
     assert_close(out.transpose(1, 2), ud.attention(*tensors, mask=chosen_by(lists, 1), layout="bhsd", **{extra: term}))
 
 
+def test_a_graph_of_dynamic_shapes_changes_its_way_as_the_keys_grow(monkeypatch):
+    def step(q, k, v, lists):
+        return attend(None, q, k, v, Selection(lists, k.shape[2], q.dtype))[0]
+
+    monkeypatch.setattr(_gathering, "wins_on_cpu", _gathering.wins_on_gpu)
+    ran, compiled = forward_problems(monkeypatch), torch.compile(step, backend="eager", fullgraph=True, dynamic=True)
+    for seq_k in (9, 300, 500):
+        tensors = torch.randn(2, 4, 1, 8), *torch.randn(2, 2, 2, seq_k, 8), torch.randint(-1, seq_k, (2, 2, 1, 7))
+        assert_close(compiled(*tensors), step(*tensors))
+    assert [problem.indices is not None for problem in ran] == [False] * 2 + [True] * 4
+
+
 def test_a_selection_becomes_the_mask_that_eager_gets():
     lists = torch.randint(-1, SEQ, (2, KV_HEADS, SEQ, 5))
     selection = Selection(lists, SEQ, torch.float16).repeat_interleave(HEADS // KV_HEADS, dim=1)

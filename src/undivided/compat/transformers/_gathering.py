@@ -44,7 +44,8 @@ def pays(q: Tensor, k: Tensor, v: Tensor, shared: Shared, chosen: int, mask_head
     work = Work(seq_q, seq_k, chosen, heads, kv_heads, mask_heads, dim + dim_v, dtype.itemsize, needs_grad)
     if not (wins_on_cpu(work) if q.is_cpu else wins_on_gpu(work)):
         return False
-    options = bool(shared.dropout), shared.softcap is not None, shared.sinks is not None, needs_grad
+    dropout = 0.5 if shared.dropout else 0.0  # a constant, also for a tracer
+    options = dropout, shared.softcap is not None, shared.sinks is not None, needs_grad
     deterministic = bool(shared.deterministic) or torch.are_deterministic_algorithms_enabled()
     sizes = operator.index(dim), operator.index(dim_v)  # which makes a tracer fix them
     return _has_kernels(dispatch.candidates(None), q.device, dtype, *sizes, *options, deterministic)
@@ -79,7 +80,7 @@ def _backend(
     dtype: torch.dtype,
     dim: int,
     dim_v: int,
-    has_dropout: bool,
+    dropout: float,
     has_softcap: bool,
     has_sinks: bool,
     needs_grad: bool,
@@ -94,5 +95,5 @@ def _backend(
         indices=q.new_empty(1, 1, 1, 1, dtype=torch.int32),
     )
     problem = problems.dense(q, k, v, shared)
-    options = problem.options._replace(needs_grad=needs_grad, dropout=0.5 * has_dropout)
+    options = problem.options._replace(needs_grad=needs_grad, dropout=dropout)
     return dispatch.explain(problem._replace(options=options), names, stop_at_choice=True).backend

@@ -36,7 +36,7 @@ class Selection(LazyTensor):
     def indices(self) -> Tensor:
         """As `attention` takes them. A mask shows a key once however often it is listed, so repeats are emptied."""
         ordered = self.lists.sort().values
-        repeated = ordered == F.pad(ordered, (1, -1), value=-1)
+        repeated = ordered == F.pad(ordered, (1, 0), value=-1)[..., :-1]
         return ordered.masked_fill(repeated, -1).transpose(1, 2)
 
     def within(self, visible: Tensor) -> "Selection":
