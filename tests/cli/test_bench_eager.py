@@ -8,9 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import undivided as ud
+from support.spies import forward_problems
 from undivided.cli import main
 from undivided.cli.bench import host, report
-from undivided.cli.bench.models import rows, timing
+from undivided.cli.bench.models import caches, rows, timing, topk_rows
 from undivided.cli.bench.models.cases import ModelCase
 from undivided.cli.bench.models.running import Workload
 from undivided.cli.bench.suites import SUITES
@@ -100,6 +101,32 @@ def test_every_model_row_has_a_ratio(case, transformers, monkeypatch):
         assert (row.ratio, row.failure) == (None, "sdpa did not run")
     else:
         assert row.ratio == row.figures["undivided"] / row.figures["sdpa"]
+
+
+@pytest.mark.usefixtures("transformers")
+def test_every_row_of_models_that_choose_their_keys_has_a_ratio(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "WARM_UP_STEPS", 1)
+    status, results = run(["models-topk"], tmp_path)
+    assert [(row.case, row.failure) for row in results.rows if not row.ratio] == []
+    assert (status, len(results.rows)) == (0, len(topk_rows.ROWS))
+    assert results.rows[-1].case == "DeepSeek V4 infer 1x8192 against eager"
+
+
+@pytest.mark.usefixtures("transformers")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", [case for case in topk_rows.ROWS if case.task == "decode"], ids=str)
+def test_every_decoding_step_continues_the_same_cache(case, monkeypatch):
+    monkeypatch.setattr(caches, "CHUNK", 24)
+    workload, ran = Workload.build(case.shrunk(), CPU), forward_problems(monkeypatch)
+    with workload.using("undivided"):
+        first, *others = (workload.step() for _ in range(6))
+    assert all(torch.equal(first, other) for other in others)
+    ((seq_q, seq_k, gathers),) = {(x.q.shape[1], x.k.shape[1], x.indices is not None) for x in ran}
+    if case.model is topk_rows.DEEPSEEK_V4:  # a window of 8, and a key for each 4 tokens, perhaps an unfinished one too
+        assert (seq_q, gathers) == (1, False)
+        assert seq_k in (24, 25)
+    else:
+        assert (seq_q, seq_k, gathers) == (1, 65, True)
 
 
 def test_padded_and_packed_batches():

@@ -183,7 +183,7 @@ def _vary(name: str, suite: AnySuite, arguments: argparse.Namespace, has_gpu: bo
         suite = suite.sustained(arguments.seconds or SUSTAINED_SECONDS)
     if arguments.tiny:
         if not isinstance(suite, EagerSuite):
-            raise UsageError(f"{name} has no --tiny form; host, models-short and models-long do")
+            raise UsageError(f"{name} has no --tiny form; host, models-short, models-long and models-topk do")
         suite = suite.shrunk("cuda" if has_gpu else "cpu")
     if suite.device == "cuda" and not has_gpu:
         advice = "--tiny" if isinstance(suite, EagerSuite) else "`cpu` or --shape"

@@ -23,6 +23,7 @@ from undivided.cli.bench.measuring import (
 )
 from undivided.cli.bench.models import rows as model_rows
 from undivided.cli.bench.models import timing as model_timing
+from undivided.cli.bench.models import topk_rows as topk_model_rows
 from undivided.cli.bench.models.cases import ModelCase
 from undivided.cli.bench.peers import PEERS
 from undivided.cli.bench.score_functions import RELATIVE
@@ -347,6 +348,13 @@ SUITES: dict[str, AnySuite] = {
     ),
     "models-short": _models("Whole eager steps, at short lengths", model_rows.SHORT),
     "models-long": _models("Whole eager steps, at long lengths", model_rows.LONG),
+    "models-topk": EagerSuite(
+        "Whole eager steps of models that choose their keys",
+        topk_model_rows.ROWS,
+        "steps/s",
+        partial(model_timing.measure, pace=model_timing.BRIEF),
+        packages=("transformers",),
+    ),
     "host": HOST,
     "latency/host": HOST,
     "latency/length": Suite(

@@ -1,7 +1,7 @@
 """One row of a model suite: an architecture, a task and a size."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -31,6 +31,8 @@ class Model:
     draw: Callable[["ModelCase"], Batch]
     settings: Mapping[str, Any]
     reference: str = "sdpa"  # the attention implementation that ours is checked against
+    peer: str = "sdpa"  # and the one that it is timed against
+    tiny_settings: Mapping[str, Any] = field(default_factory=dict)  # those that `TINY_SETTINGS` lacks or gets wrong
 
     @property
     def from_timm(self) -> bool:
@@ -40,7 +42,7 @@ class Model:
 @dataclass(frozen=True)
 class ModelCase:
     model: Model
-    task: Literal["train", "infer", "generate"]
+    task: Literal["train", "infer", "generate", "decode"]  # the last is one token after a cache of `seq`
     batch: int
     seq: int  # tokens, or pixels along a side of an image
     layout: Literal["", "right-padded", "left-padded", "packed"] = ""
@@ -49,11 +51,12 @@ class ModelCase:
 
     def __str__(self) -> str:
         dtype = self.dtype if self.dtype != "bfloat16" else ""
-        words = self.model.name, self.task, f"{self.batch}x{self.seq}", self.layout, dtype
+        peer = f"against {self.model.peer}" if self.model.peer != "sdpa" else ""
+        words = self.model.name, self.task, f"{self.batch}x{self.seq}", self.layout, dtype, peer
         return " ".join(word for word in words if word)
 
     def shrunk(self) -> "ModelCase":
         """The same path through the model's code, at a size for a CPU."""
         settings = {name: TINY_SETTINGS.get(name, value) for name, value in self.model.settings.items()}
-        model = replace(self.model, settings=settings)
+        model = replace(self.model, settings={**settings, **self.model.tiny_settings})
         return replace(self, model=model, batch=min(self.batch, 2), seq=min(self.seq, 64), new_tokens=3)

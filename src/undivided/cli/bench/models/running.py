@@ -4,13 +4,14 @@ import contextlib
 import importlib
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from undivided.cli.bench.models import caches
 from undivided.cli.bench.models.cases import Batch, ModelCase
 from undivided.cli.bench.steps import UnavailableError
 from undivided.compat.torch import override_sdpa
@@ -23,13 +24,21 @@ class Workload:
     case: ModelCase
     model: Any
     batch: Batch
+    cache: Any = None  # that a decoding step continues
 
     @classmethod
     def build(cls, case: ModelCase, device: torch.device) -> "Workload":
         torch.manual_seed(0)
         with device:
             model = _from_timm(case) if case.model.from_timm else _from_transformers(case)
-            return cls(case, model.to(device, getattr(torch, case.dtype)), case.model.draw(case))
+            workload = cls(case, model.to(device, getattr(torch, case.dtype)), case.model.draw(case))
+        return workload._after_prompt() if case.task == "decode" else workload
+
+    def _after_prompt(self) -> "Workload":
+        prompt = self.batch["input_ids"]
+        with self.using("undivided"):
+            cache = caches.filled(self.model.eval(), prompt)
+        return replace(self, batch={"input_ids": prompt[:, :1].contiguous()}, cache=cache)
 
     @contextlib.contextmanager
     def using(self, implementation: str) -> Iterator[None]:
@@ -59,8 +68,9 @@ class Workload:
     def run_passes(self) -> Tensor:
         """The forward, and in training the backward. Gives the logits, or the last states if there is no head."""
         trains = self.case.task == "train"
+        cached = {} if self.cache is None else {"past_key_values": caches.forked(self.cache)}
         with torch.set_grad_enabled(trains):
-            result = self.model(**self.batch)
+            result = self.model(**self.batch, **cached)
         if isinstance(result, Tensor):
             output = result
         else:
@@ -98,4 +108,4 @@ def _from_transformers(case: ModelCase) -> Any:
     architecture = getattr(importlib.import_module(case.model.home), case.model.architecture)
     config = architecture.config_class
     config = config.sub_configs.get("vision_config", config)  # a vision tower may name its whole model's class
-    return architecture(config(**case.model.settings, use_cache=case.task == "generate"))
+    return architecture(config(**case.model.settings, use_cache=case.task in ("generate", "decode")))

@@ -13,25 +13,26 @@ from undivided.cli.bench.models.running import Workload
 from undivided.cli.bench.report import Row
 
 WARM_UP_STEPS = 2
-ROUNDS, ROUND_SECONDS = 5, 0.15
+USUAL, BRIEF = (5, 0.15), (3, 0.1)  # the rounds, and the seconds of each
 
 
-def measure(case: ModelCase, device: torch.device, tiny: bool) -> Row:
+def measure(case: ModelCase, device: torch.device, tiny: bool, pace: tuple[int, float] = USUAL) -> Row:
     """The figures are steps a second. A row that fails its check is still timed, but gets no ratio."""
     row = Row(str(case))
     workload = Workload.build(case.shrunk() if tiny else case, device)
     _check(row, workload)
 
-    rounds, round_seconds = (1, 0) if tiny else (ROUNDS, ROUND_SECONDS)
+    rounds, round_seconds = (1, 0) if tiny else pace
+    columns = {"undivided": "undivided", "sdpa": case.model.peer}  # a row's name says if its peer is another
     steps = {}
-    for name in ("undivided", "sdpa"):
+    for name, implementation in columns.items():
         with noting_refusal(row, name):
-            _seconds(workload, name, WARM_UP_STEPS, device)
-            steps[name] = max(round(round_seconds / _seconds(workload, name, 1, device)), 1)
+            _seconds(workload, implementation, WARM_UP_STEPS, device)
+            steps[name] = max(round(round_seconds / _seconds(workload, implementation, 1, device)), 1)
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for number in range(rounds):
         for name in reversed(steps) if number % 2 else steps:
-            samples[name].append(_seconds(workload, name, steps[name], device))
+            samples[name].append(_seconds(workload, columns[name], steps[name], device))
     row.figures = {name: 1 / statistics.median(times) for name, times in samples.items()}
 
     if row.refusals and not row.failure:
