@@ -46,6 +46,8 @@ CALLS = {
     "paged_cache": (ud.attention_with_cache, CACHED | {"k_cache": POOL, "v_cache": POOL, "block_table": TABLE}),
     "tree": (ud.attention_varlen, PACKED | {"tree_mask": zeros(5, 3, dtype=torch.bool)}),
     "out": (ud.attention_with_cache, CACHED | {"out": torch.zeros_like(Q)}),
+    "score": (ud.attention, DENSE | {"score": ud.scores.relative(zeros(4, 3), 1), "return_max": True}),
+    "indices": (ud.attention, DENSE | {"indices": ints(0, -1).expand(2, 5, 2, 2), "index_block": 2}),
     "write": (ud.write_cache, {"k_cache": POOL, "v_cache": POOL, "slots": ints(0, 5), "k": NEW[:, 0], "v": NEW[:, 0]}),
 }
 MODES = [torch.no_grad, lambda: torch.autocast("cpu", torch.bfloat16), lambda: ud.use_backends("math")]
@@ -57,6 +59,10 @@ def others(value):
     if isinstance(value, ud.masks.Mask):
         yield from (ud.masks.from_dense(zeros(*shape, dtype=torch.bool)) for shape in ((5, 7), (3, 5, 6), (5, 6)))
         yield ud.masks.prefix(ints(2))
+    if isinstance(value, ud.scores.Score):
+        tables = zeros(4, 2), zeros(4, 0), zeros(5, 3), zeros(1, 3), zeros(4, 3, device="meta"), zeros(4, 3).float()
+        yield from (ud.scores.relative(x, 2) for x in (*tables, zeros(4, 3, requires_grad=True)))
+        yield ud.scores.function(lambda score, b, h, p, j, x, y: score + y)(*value._tensors)
     if not isinstance(value, torch.Tensor):
         return
     yield from (value.clone(), value.double(), value.long(), value.to("meta"), value[None], value[..., None], value[0])

@@ -77,6 +77,22 @@ def test_against_pytorch(score, mask):
     assert aux.max_scores is None
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("no_gpu_but_hopper")
+@pytest.mark.parametrize(("score", "mask"), [("alibi", "documents"), ("table", "heads"), ("gate", "causal")])
+def test_against_pytorch_on_hopper(score, mask):
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        tensors, score_mod, rule = qkv(kv_heads=2, dtype=torch.float16), score_mods()[score], mask_mods()[mask]
+    block_mask, found = create_block_mask(rule, B, H, SQ, SK, device="cuda"), []
+    for function, dtype in ((flex_attention, torch.float16), (flex.flex_attention, torch.float32)):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in tensors]
+        with ud.use_backends("hopper"):
+            out, aux = function(*leaves, score_mod, block_mask, 0.3, True, return_aux=AuxRequest(lse=True))
+        found.append([x.float() for x in (out, aux.lse, *torch.autograd.grad(out.float().sin().sum(), leaves))])
+    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-2)
+
+
 def test_gradients_and_maxima():
     """PyTorch has neither on a CPU."""
     q, k, v = (x.requires_grad_() for x in qkv(dtype=torch.float64))

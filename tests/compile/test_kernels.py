@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from undivided import jit
-from undivided.backends.hopper import configs, precompile, shared_memory
+from undivided.backends.hopper import configs, precompile, reports, shared_memory
 from undivided.backends.hopper.source import source
 from undivided.jit import compiler
 
@@ -81,7 +81,7 @@ extern "C" __global__ void KERNEL(float* out, u32 a, int n) {
   *out = local[a];
 }"""
     _, log = compiler.build_verbosely(code._replace(main=main))
-    report = precompile.report(log, 0)
+    report = reports.report(log, 0)
     assert "serialized" in report.faults[0]
     assert report.warnings == ("keeps 256 bytes in local memory",)
 

@@ -103,6 +103,13 @@ def test_what_a_load_varies_with():
     assert levels_of_loads(fn, torch.ones(1, 1)) == ["head", "query", "key", "distance", "distance", "score", "score"]
 
 
+def test_a_comparison_of_the_positions_varies_with_the_distance():
+    assert levels_of_loads(lambda s, b, h, p, j, x: x[(p + h > j).long()] + x[(p > 2 * j).long()], torch.ones(1)) == [
+        "distance",
+        "score",
+    ]
+
+
 def test_a_difference_of_integers_that_wrap_is_no_distance():
     assert levels_of_loads(lambda s, b, h, p, j, x: x[j.to(torch.int8).long() - p], torch.ones(1)) == ["score"]
 

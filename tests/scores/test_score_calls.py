@@ -1,4 +1,4 @@
-"""`score=` and `return_max` with every other option, on the two back ends that have them."""
+"""`score=` and `return_max` with every other option, on the two back ends that define them."""
 
 import pytest
 import torch
@@ -240,12 +240,12 @@ def test_a_new_function_takes_no_shortcut_of_an_earlier_call():
         torch.testing.assert_close(ud.attention(q, k, v, score=score), ud.attention(q, k, v, scale=(factor or 1) / 2))
 
 
-def test_other_back_ends_refuse():
+def test_borrowed_back_ends_refuse():
     q = torch.ones(1, 4, 3, 8)
     explanation = ud.explain(q, q, q, score=alibi(torch.ones(1, 3)), return_max=True)
     assert explanation.backend == "blockwise"
     assert "a score function, return_max" in explanation.call
-    for name in explanation.reasons.keys() - {"blockwise"}:
+    for name in ("cudnn", "flash", "efficient"):
         assert {"takes no score function", "takes no return_max"} <= set(explanation.reasons[name])
 
 

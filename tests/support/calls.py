@@ -31,7 +31,17 @@ class Call(NamedTuple):
 
     def differentiable_inputs(self):
         named = {"q": self.q, "k": self.k, "v": self.v}
-        return named | {name: self.options[name] for name in ("bias", "sinks") if name in self.options}
+        of_score = enumerate(self.options["score"]._tensors if "score" in self.options else ())
+        named |= {name: self.options[name] for name in ("bias", "sinks") if name in self.options}
+        return named | {f"score_{index}": x for index, x in of_score if x.requires_grad}
+
+    def options_with(self, leaves):
+        """With those in the place of its `differentiable_inputs`, and with q, k and v."""
+        options = self.options | leaves
+        if score := options.get("score"):
+            tensors = tuple(options.pop(f"score_{index}", x) for index, x in enumerate(score._tensors))
+            options["score"] = type(score)(score._program, tensors)
+        return options
 
 
 def integers(values, device):

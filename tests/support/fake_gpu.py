@@ -16,6 +16,7 @@ from undivided.backends import dispatch
 from undivided.backends.hopper import appends, arguments, helper_arguments, launch, merges, rotated_appends
 from undivided.backends.hopper.short import arguments as short_arguments
 from undivided.backends.hopper.short import tiles as short_tiles
+from undivided.backends.hopper.topk import arguments as topk_arguments
 from undivided.core import devices, torch_internals
 from undivided.jit import driver
 
@@ -26,6 +27,8 @@ _ARGUMENTS = {
     "backward": arguments.BackwardArguments,
     "short_forward": short_arguments.ShortForwardArguments,
     "short_backward": short_arguments.ShortBackwardArguments,
+    "compact": topk_arguments.CompactArguments,
+    "topk_backward": topk_arguments.TopkBackwardArguments,
     "bias_total": short_arguments.BiasTotalArguments,
     "pre_post": arguments.PrePost,
     "sum_parts": arguments.SumPartsArguments,
@@ -151,6 +154,7 @@ def fake_gpu():
         (torch_internals, "current_stream", lambda _: gpu.stream),
         (torch_internals, "empty_strided_cuda", gpu.empty),
         (launch, "_cubin", lambda _: b""),
+        (launch, "_spilled", lambda _: 0),
         (launch, "_started", {}),
         (launch, "_compilers", SimpleNamespace(submit=lambda *_: None)),
     ]

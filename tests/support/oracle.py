@@ -19,6 +19,7 @@ is installed, test_caches.py holds both results to 1.1 times its error.
 
 import contextlib
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ import torch.nn.functional as F
 from support.cases import FP8
 from support.targets import DROPOUT_SEED
 from undivided.backends import math
+from undivided.backends.common import score_functions
 from undivided.core.problem import Options, Problem
 
 ACCUMULATION = 16
@@ -45,6 +47,8 @@ def problem_of(call):
     tensors = {name: given[name].flatten() for name in names if name in given}
     for name in given.keys() & {"mask", "bias"}:
         tensors[name] = given[name][(None,) * (len(batch) + 3 - given[name].dim())]
+    if "score" in given:
+        tensors["score_tensors"] = given["score"]._tensors or None
     if "tree_mask" in given:
         tensors["tree_mask"] = given["tree_mask"]
     if call.packed:
@@ -66,6 +70,7 @@ def problem_of(call):
         tree_causal=bool(given.get("causal")) and "tree_mask" in given,
         softcap=given.get("softcap"),
         dropout=given.get("dropout", 0.0),
+        score=given["score"]._program if "score" in given else None,
     )
     q, k, v = (x[None] if call.packed else x.flatten(0, -4) for x in call[:3])
     return Problem(q, k, v, options, **tensors, q_offset=offset, batch_shape=tuple(batch) if len(batch) > 1 else None)
@@ -82,6 +87,11 @@ class _Fp8Weights(torch.overrides.TorchFunctionMode):
         return (result / unit).to(FP8).to(result.dtype) * unit
 
 
+def _apply_widely(problem, scores, *others, apply=score_functions.apply):
+    """In 16 bits, positions would be rounded, and the error would excuse any gradient."""
+    return apply(problem, scores.to(torch.promote_types(scores.dtype, torch.float32)), *others).to(scores.dtype)
+
+
 class Evaluation:
     """`math` in one dtype, ready to be differentiated several times."""
 
@@ -90,16 +100,18 @@ class Evaluation:
             name: x.detach().to(dtype if x.dtype == FP8 else torch.promote_types(x.dtype, dtype)).requires_grad_()
             for name, x in call.differentiable_inputs().items()
         }
-        options = call.options | self.leaves
+        options = call.options_with(self.leaves)
         problem = problem_of(type(call)(*(options.pop(name) for name in "qkv"), options))
-        with _Fp8Weights() if fp8_weights else contextlib.nullcontext():
+        widely = mock.patch.object(score_functions, "apply", _apply_widely)
+        with _Fp8Weights() if fp8_weights else contextlib.nullcontext(), widely:
             out, lse = math.attend(problem, dtype)
         self.out = out.reshape(*call.q.shape[:-1], -1)
         self.lse = lse.reshape(*call.q.shape[:-3], *lse.shape[1:])
 
     def gradients(self, d_out, d_lse):
-        upstream = d_out.to(self.out.dtype), d_lse.to(self.lse.dtype)
-        gradients = torch.autograd.grad((self.out, self.lse), list(self.leaves.values()), upstream, retain_graph=True)
+        outputs, leaves = (self.out, self.lse)[: 1 + self.lse.requires_grad], list(self.leaves.values())
+        upstream = [x.to(output.dtype) for x, output in zip((d_out, d_lse), outputs, strict=False)]
+        gradients = torch.autograd.grad(outputs, leaves, upstream, retain_graph=True, materialize_grads=True)
         return {f"d{name}": gradient for name, gradient in zip(self.leaves, gradients, strict=True)}
 
 
@@ -156,7 +168,7 @@ class Oracle:
             unit = torch.finfo(self.call.out_dtype).eps + ACCUMULATION * torch.finfo(self.wide).eps
             if self.call.out_dtype == torch.float64:
                 unit *= FLOAT64_NOISE
-            largest = _largest_in_run if in_runs and name not in ("dbias", "dsinks") else torch.amax
+            largest = _largest_in_run if in_runs and name in ("out", "dq", "dk", "dv") else torch.amax
             plain_error = _distance(plain[name], exact[name]).nan_to_num(0, 0)  # an overflow excuses nothing
             # A run of tiny values may underflow, which is no fault at the scale of the whole tensor.
             floor = unit * torch.maximum(largest(size), size.max() / 16)

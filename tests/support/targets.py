@@ -115,7 +115,7 @@ class Target(NamedTuple):
         return {"out": out, "lse": lse}
 
     def _arguments(self, call, mode, leaves):
-        options = call.options | leaves | {"return_lse": mode.lse, "backend": self.backend}
+        options = call.options_with(leaves) | {"return_lse": mode.lse, "backend": self.backend}
         tensors = [_swap_layout(options.pop(name), call) for name in "qkv"]
         return tensors, options if call.new is None else options | dict(zip("kv", call.new, strict=True))
 

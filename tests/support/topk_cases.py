@@ -204,9 +204,13 @@ def _large():
     for block in (4, 64, 100, 128):
         yield f"blocks_of_{block}", TopkCase(blocks, max(400 // block, 5), block)
     lengths = {"q_lengths": (300, 77), "kv_lengths": (513, 900), "kv_starts": (130, 0), "window": (400, 9)}
+    yield "blocks_of_64-scores", TopkCase(replace(large, **lengths, **_SCORING), 9, 64, shared=True)
+    yield "blocks_of_64-narrow_window", TopkCase(replace(large, heads=14, window=(20, 3)), 15, 64, empty="none")
+    yield "blocks_of_128-wide", TopkCase(replace(blocks, seq_q=100, heads=16, dim=256), 4, 128)
     yield "scores", TopkCase(replace(large, **lengths, **_SCORING), 30, 16)
     varlen = packed((0, 130, 1, 0, 64, 200), (5, 257, 90, 0, 0, 630), spare=(70, 70), heads=8, kv_heads=2)
     yield "packed", TopkCase(replace(varlen, causal=True, sinks=True, gpu_only=True), 300, strides="every_second")
+    yield "packed-blocks_of_64", TopkCase(replace(varlen, causal=True, gpu_only=True), 6, 64)
     yield "expanded_latent-fp16", TopkCase(replace(large, heads=2, dim=192, v_dim=128, dtype=FP16), 200, shared=True)
     yield "narrow", TopkCase(replace(large, seq_q=100, heads=66, dim=24), 200)
     yield "float32", TopkCase(replace(large, dim=128, dtype=FP32), 200)

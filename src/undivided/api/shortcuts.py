@@ -21,12 +21,13 @@ from undivided.core import torch_internals
 from undivided.core.checks import MAX_POSITION
 from undivided.core.problem import Problem
 from undivided.masks.mask import stored_forms
+from undivided.scores import score as scores
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _MOST_SIGNATURES = 1024
 _PER_SCORE = ("mask", "bias")
 _INTEGERS = frozenset({"q_lengths", "kv_lengths", "kv_starts", "q_offsets", "block_table"})
-_PER_QUERY = frozenset({"out", "tree_mask"})
+_PER_QUERY = frozenset({"out", "tree_mask", "indices"})
 _DESCALES = tuple(enumerate(("descale_q", "descale_k", "descale_v")))
 _NUMBERS = frozenset({float, int})
 # Fields of a problem that take another's value if they are not given.
@@ -72,9 +73,10 @@ class Shortcuts:
             causal, window, offset, scale, softcap, slopes, sinks, dropout, descale, return_lse, deterministic,
             score, return_max, indices, index_block,
         ) = shared  # fmt: skip
-        if not (score is indices is None and return_max is False and type(index_block) is int and index_block == 1):
-            return None, None, None  # no back end has a plan for these
         try:
+            later = None
+            if not (score is indices is None and return_max is False and type(index_block) is int and index_block == 1):
+                later = _add_later_fields(given, shared)
             if not offset is slopes is sinks is descale is None:
                 _add_fields(given, shared, q)
             of_q, of_k, of_v, kv_axis, rest_of_kv = q.shape, k.shape, v.shape, self._kv_axis, self._rest_of_kv
@@ -83,7 +85,7 @@ class Shortcuts:
             signature: Any = (
                 causal, window, scale, softcap, dropout, return_lse, deterministic,
                 type(causal), window and tuple(map(type, window)), type(scale), type(softcap), type(dropout),
-                type(return_lse), type(deterministic), backend, dispatch.scope.current(), modes,
+                type(return_lse), type(deterministic), later, backend, dispatch.scope.current(), modes,
                 q.dtype, q.device, q.requires_grad, len(of_q), self._rest_of_q(of_q), seq_q.bit_length(),
                 k.dtype, k.device, k.requires_grad, len(of_k), rest_of_kv(of_k), seq_k.bit_length(),
                 v.dtype, v.device, v.requires_grad, len(of_v), rest_of_kv(of_v), seq_k == of_v[kv_axis],
@@ -199,6 +201,15 @@ def _add_fields(given: dict[str, Any], shared: Shared, q: Tensor) -> None:
                 given[name] = scalars.eager_factor(name, x, q) if type(x) in _NUMBERS else x
 
 
+def _add_later_fields(given: dict[str, Any], shared: Shared) -> tuple[Any, ...]:
+    """Likewise for a score function and for indices. Returns what else the checks read of those options."""
+    of_score = None
+    if shared.score is not None:
+        of_score, given["score_tensors"] = scores.signature(shared.score)
+    given["indices"] = shared.indices
+    return of_score, shared.return_max, type(shared.return_max), shared.index_block, type(shared.index_block)
+
+
 def _described(given: dict[str, Any], of_q: torch.Size, seq_q: int, seq_k: int) -> tuple[Hashable, ...]:
     """Raises TypeError for a value that only the checks can judge."""
     entries: list[Hashable] = []
@@ -215,12 +226,16 @@ def _described(given: dict[str, Any], of_q: torch.Size, seq_q: int, seq_k: int) 
                 entries += -1 if rows == seq_q else rows, -1 if keys == seq_k else keys
             elif name not in _PER_QUERY:
                 entries += name, x.dtype, x.device, x.requires_grad, shape, x.stride()
+            elif name == "indices":
+                entries += name, x.dtype, x.device, shape[:-3], shape[-3] == seq_q, shape[-2:]
             elif name == "out":
                 entries += name, x.dtype, x.device, x.requires_grad, shape[:-1] == of_q[:-1], shape[-1]
             else:
                 entries += name, x.dtype, x.device, shape[:-2], shape[-2] == seq_q, shape[-1] == seq_q, shape[-1] == 0
         elif kind is int and 0 <= x <= MAX_POSITION:
             entries.append(name)
+        elif name == "score_tensors":
+            entries += [(y.dtype, y.device, y.requires_grad, *map(int.bit_length, y.shape)) for y in x]
         elif name == "mask" and (stored := stored_forms(x)):
             extent, forms = stored
             entries += name, extent, seq_q, seq_k, forms.intervals is None, forms.bits is None

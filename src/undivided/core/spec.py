@@ -137,6 +137,10 @@ class Spec:
         return "tree_mask" in self.given
 
     @cached_property
+    def indexed(self) -> bool:
+        return "indices" in self.given
+
+    @cached_property
     def biased(self) -> bool:
         return self.bias_dtype is not None
 

@@ -1,4 +1,4 @@
-"""Cubins on disk. A file holds a SHA-256 digest and then the cubin; one that fails the check is compiled again."""
+"""Cubins on disk. A file holds a SHA-256 digest and then its content; one that fails the check is compiled again."""
 
 import contextlib
 import hashlib
@@ -13,23 +13,43 @@ _LONGEST_NAME = 100  # Windows allows 260 characters for a whole path
 
 
 def cubin(source: Source) -> bytes:
-    with contextlib.suppress(OSError):
-        stored = _path(source).read_bytes()
-        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
-            return stored[_DIGEST_BYTES:]
-    built, _ = compiler.build(source)
-    with contextlib.suppress(OSError):
-        store(source, built)
+    if (built := _read(_path(source))) is None:
+        built, _ = compiler.build(source)
+        with contextlib.suppress(OSError):
+            store(source, built)
     return built
 
 
+def cubin_and_log(source: Source) -> tuple[bytes, str]:
+    """The log has the assembler's account of registers and spills."""
+    built, log = _read(path := _path(source)), _read(path.with_suffix(".log"))
+    if built is not None and log is not None:
+        return built, log.decode()
+    built, text = compiler.build_verbosely(source)
+    with contextlib.suppress(OSError):
+        _write(path, built)
+        _write(path.with_suffix(".log"), text.encode())
+    return built, text
+
+
 def store(source: Source, built: bytes) -> None:
+    _write(_path(source), built)
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
+    return None
+
+
+def _write(path: Path, content: bytes) -> None:
     """By a rename, so that ranks that compile at the same time never see each other's half-written files."""
-    path = _path(source)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(hashlib.sha256(built).digest() + built)
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

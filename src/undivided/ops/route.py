@@ -13,7 +13,7 @@ from torch import Tensor
 
 from undivided.backends import dispatch
 from undivided.core import axes, torch_internals, value_checks
-from undivided.core.problem import Append, Options, Problem
+from undivided.core.problem import Append, Options, Problem, Result
 from undivided.ops import appends, autograd, derivatives, operators, passes
 from undivided.ops.passes import Results
 from undivided.ops.schema import Settings
@@ -52,8 +52,8 @@ def run_planned(choice: dispatch.Choice, problem: Problem, out: Tensor | None) -
         return autograd.attention(choice, problem)
     if out is not None:
         return _into(choice, problem, out)
-    result, lse, _, _ = choice.plan.forward(problem)
-    return result, lse, None
+    result = choice.plan.forward(problem)
+    return _returned(options, result) if options.return_max else (result.out, result.lse, None)
 
 
 def deliver(result: Tensor, out: Tensor) -> Tensor:
@@ -102,16 +102,19 @@ def append(job: Append) -> Tensor:
 def _eager(choice: dispatch.Choice, problem: Problem) -> Results:
     if problem.options.needs_grad:
         return autograd.attention(choice, problem)
-    result = passes.forward(choice, problem)
-    largest = passes.largest(result.stats) if problem.options.return_max else None
-    return result.out, result.lse if problem.options.return_lse else None, largest
+    return _returned(problem.options, passes.forward(choice, problem))
+
+
+def _returned(options: Options, result: Result) -> Results:
+    largest = passes.largest(result.stats) if options.return_max else None
+    return result.out, result.lse if options.return_lse else None, largest
 
 
 def _into(choice: dispatch.Choice, problem: Problem, out: Tensor) -> Results:
-    result, lse, _, _ = choice.plan.forward(problem, out)  # type: ignore[call-arg]
-    if result is out:
+    result = choice.plan.forward(problem, out)  # type: ignore[call-arg]
+    if result.out is out:
         torch.autograd.graph.increment_version(out)  # as any of PyTorch's writes would
-    return result, lse, None
+    return _returned(problem.options, result)
 
 
 def _transformed(problem: Problem, candidates: str) -> Results:

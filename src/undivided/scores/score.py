@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -96,6 +96,13 @@ def relative(table: Tensor, zero: int) -> Score:
 
 class _Relative(Score):
     """Its table has a row for each head, which a call checks: clamping would hide a mistake."""
+
+
+def signature(score: object) -> tuple[Hashable, tuple[Tensor, ...] | None]:
+    """What `fields` reads besides its tensors' types, and those. Raises TypeError unless they are plain tensors."""
+    if not isinstance(score, Score) or any(type(x) not in (Tensor, torch.nn.Parameter) for x in score._tensors):
+        raise TypeError
+    return (score._program, isinstance(score, _Relative) and len(score._tensors[0])), score._tensors or None
 
 
 def fields(score: object, heads: int, device: torch.device) -> tuple[str, tuple[Tensor, ...]]:

@@ -1,5 +1,6 @@
 """What kernels for top-k attention need of a call: its lists, and whether V and its gradient lie within K's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -7,8 +8,11 @@ from torch import Tensor
 from undivided.backends.common.batches import Ints
 from undivided.backends.common.broadcasting import steps
 from undivided.core.problem import Problem, Sizes
+from undivided.core.spec import DROPOUT, MASKS, SCORE_FUNCTIONS, TREES, Spec
 from undivided.jit.structs import I32, I64, struct
 
+_WORDS = dict.fromkeys(MASKS, "mask") | dict.fromkeys(DROPOUT, "dropout") | dict.fromkeys(TREES, "tree_mask")
+_WORDS |= dict.fromkeys(SCORE_FUNCTIONS, "score function") | {"batch_shape": "mask or bias"}
 # Autograd's nodes that only put a view's gradient in its place.
 _VIEWS = frozenset({"SliceBackward0", "SplitBackward0", "SplitWithSizesBackward0", "AliasBackward0"})
 
@@ -25,6 +29,14 @@ class Lists:
     is_wide: I32  # an entry has a second word, and is empty unless that is 0
     count: I32  # entries in a list
     span: I32  # keys for each entry
+
+
+def refusals(spec: Spec, features: frozenset[str]) -> Iterator[str]:
+    """For kernels that have these features beside indices, and that add to their gradients atomically."""
+    for word in sorted({_WORDS.get(feature, feature) for feature in spec.features - features}):
+        yield f"takes no {word} together with indices"
+    if spec.options.deterministic and spec.options.needs_grad:
+        yield "gives no deterministic gradients with indices: queries add to dK and dV atomically, in any order"
 
 
 def span(problem: Problem, sizes: Sizes) -> int:

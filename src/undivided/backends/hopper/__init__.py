@@ -6,21 +6,25 @@ import torch
 
 from undivided import jit
 from undivided.backends.common.batches import fits_32_bits
+from undivided.backends.common.expressions import lowering, tensors
 from undivided.backends.common.plans import KernelPlan
-from undivided.backends.hopper import variants
+from undivided.backends.hopper import score_code, variants
+from undivided.backends.hopper.arguments import SCORE_ARGUMENTS
 from undivided.backends.hopper.backward import BackwardPass
 from undivided.backends.hopper.configs import GROUP_ROWS
 from undivided.backends.hopper.forward import ForwardPass
 from undivided.backends.hopper.short import tiles as short_tiles
 from undivided.backends.hopper.short.choice import BackwardChoice, ForwardChoice
+from undivided.backends.hopper.topk import lists
+from undivided.backends.hopper.topk.backward import TopkBackwardPass
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, TREES, Spec
+from undivided.core.spec import FIRST_RELEASE, INDICES, SCORE_FUNCTIONS, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
-FEATURES = FIRST_RELEASE | TREES
+FEATURES = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}
 
 _DTYPES = (torch.bfloat16, torch.float16, FP8)
 
@@ -49,14 +53,28 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield f"takes a mask or a bias at head sizes above 256 ({dim} and {dim_v}) only without pages, FP8 or a tree"
     if spec.tree and spec.options.needs_grad:
         yield "takes a tree_mask only without gradients"
+    if spec.indexed:
+        yield from lists.refusals(spec)
+    elif spec.score is not None:
+        yield from tensors.refusals(spec)
+        if obstacle := lowering.obstacle(spec.score, spec.options.needs_grad, score_code.has_code):
+            yield obstacle
+        elif len(score_code.code(spec.score, spec.options.needs_grad).arguments) > SCORE_ARGUMENTS:
+            yield f"takes at most {SCORE_ARGUMENTS} addresses, sizes and strides for a score function's tensors"
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
     if not fits_32_bits(sizes, GROUP_ROWS):
         yield "takes at most 2^29 rows and 2^30 tiles of 64 rows"
+    if problem.indices is not None:
+        yield from lists.size_refusals(problem, sizes)
+    if problem.score_tensors is not None:
+        yield from tensors.size_refusals(problem)
 
 
 def plan(spec: Spec) -> KernelPlan:
+    if spec.indexed:
+        return KernelPlan(spec, ForwardPass, TopkBackwardPass)
     if short_tiles.serves(spec):
         return KernelPlan(spec, ForwardChoice, BackwardChoice)
     return KernelPlan(spec, ForwardPass, BackwardPass)

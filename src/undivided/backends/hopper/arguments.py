@@ -9,6 +9,8 @@ from undivided.backends.common.batches import Batch
 from undivided.jit.driver import TensorMap
 from undivided.jit.structs import F32, I32, I64, U32, struct
 
+SCORE_ARGUMENTS = 48
+
 Ints = Annotated[int, "const int*"]
 Floats = Annotated[int, "const float*"]
 FloatsOut = Annotated[int, "float*"]
@@ -67,6 +69,31 @@ class Pages:
     size: I32
     count: I32
     sequences: I32
+
+
+@struct
+class ListBounds:
+    """Ranges. The last two count K's rows through the batch, and mean nothing with pages."""
+
+    first: I32  # the keys of the list's row of the table
+    end: I32
+    visible_from: I32
+    visible_to: I32
+    sequence_from: I32
+    sequence_to: I32
+
+
+@struct
+class ListTable:
+    """With a list for each query, and for each KV head if it `has_heads`. See compact.cu."""
+
+    pieces: Annotated[int, "int*"]  # (lists, width); -1 where there is none
+    bounds: Annotated[int, "ListBounds*"]
+    piece: I32
+    width: I32
+    queries: I32  # in the whole batch
+    has_heads: I32
+    kv_rows: I32  # in each of K's sequences or pages
 
 
 @struct
@@ -159,6 +186,8 @@ class Call:
     batch: Batch
     scoring: Scoring
     schedule: Schedule
+    score_arguments: Annotated[Any, "i64", SCORE_ARGUMENTS]  # see expressions/tensors.py
+    table: ListTable
 
 
 @struct
@@ -171,7 +200,7 @@ class ForwardArguments:
     k_rows: Rows  # in the place of the maps, for gather.cuh; two FP8 numbers take the place of an element
     v_rows: Rows
     lse: FloatsOut  # (batch, heads, seq_q)
-    stats: Annotated[int, "float2*"]  # likewise: each row's base and shift (see statistics.cuh)
+    stats: Annotated[int, "float2*"]  # likewise: each row's base and shift (see statistics.cuh, and `stats_at`)
     fp8_sums: Annotated[int, "float4*"]  # see fp8_accumulator.cuh
     call: Call
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from undivided.backends.common import gradients
+from undivided.backends.common.expressions.tensors import Sums
 from undivided.backends.common.gradients import Gradient
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operand, Operands
@@ -83,7 +84,12 @@ class _Loop:
         self._blocks = config.blocks(tiles, self._machine.sms)
 
     def __call__(
-        self, problem: Problem, inputs: ScoreInputs | None, addresses: tuple[int, ...], pre_post: PrePost
+        self,
+        problem: Problem,
+        inputs: ScoreInputs | None,
+        addresses: tuple[int, ...],
+        pre_post: PrePost,
+        sums: Sums | None,
     ) -> None:
         q, k, v, d_out, dq, dk, dv, stats, delta, progress = addresses
         self._q.point_at(q)
@@ -94,12 +100,15 @@ class _Loop:
         self._statistics.base_and_shift, self._statistics.delta = stats, delta
         self.arguments.pre_post, self.arguments.progress = pre_post, progress
         _counter = self._call.point_at(problem, inputs)
+        if problem.score_tensors is not None:
+            self._call.point_at_score(problem, self._config, sums)
         self._launch(self._blocks, self._machine.stream)
 
 
 class BackwardPass:
     def __init__(self, spec: Spec, machine: Machine) -> None:
-        self._spec, self._machine, self._configs = spec, machine, backward_tiles.passes(spec)
+        self._spec, self._machine = spec, machine
+        self._configs = launch.first_with_room(backward_tiles.choices(spec))
         self._read_scores = calls.score_reader(spec, machine)
         self._loop = functools.cache(functools.partial(_Loop, spec, machine))
         self._loops = [self._loop(config) for config in self._configs]
@@ -120,8 +129,9 @@ class BackwardPass:
 
     def __call__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         machine, pre_post = self._machine, self._pre_post
-        assert result.stats is not None
-        bias, sizes, stats = problem.bias, problem.sizes(), result.stats.contiguous()
+        bias, sizes, score = problem.bias, problem.sizes(), self._spec.score
+        stats = own_stats(problem, result)
+        sums = Sums(score, problem.score_tensors or ()) if score and score.learns else None
         inputs = self._read_scores(problem, sizes) if self._read_scores else None
         self._masks_by_head = inputs is not None and inputs.mask is not None and inputs.mask.arguments.heads > 1
         details = self._masks_by_head, bias is not None and bias.requires_grad and (bias.shape, problem.batch_shape)
@@ -144,7 +154,7 @@ class BackwardPass:
         else:
             self._preprocess(self._pre_post_blocks, machine.stream)
         for loop in self._loops:
-            loop(problem, inputs, addresses, pre_post)
+            loop(problem, inputs, addresses, pre_post, sums)
         if self._postprocess and not progress_words:
             self._postprocess(self._pre_post_blocks, machine.stream)
         if dk_parts:
@@ -154,11 +164,12 @@ class BackwardPass:
         if self._bias_gradient is not None:
             loop = self._loop(self._bias_gradient.config)
             written = self._bias_gradient.allocate(loop.arguments.dbias)
-            loop(problem, inputs, addresses, pre_post)
+            loop(problem, inputs, addresses, pre_post, sums)
             d_bias = self._bias_gradient.total(written.values)
         if problem.sinks is not None and problem.sinks.requires_grad:
             d_sinks = sinks_gradient(problem, result, workspace[delta // 4 :][: stats.numel() // 2], d_lse)
-        return Gradients(dq, dk, dv, d_bias, d_sinks)
+        d_score = sums.gradients() if sums else (None,) * len(self._spec.score_tensors)
+        return Gradients(dq, dk, dv, d_bias, d_sinks, d_score)
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
@@ -201,6 +212,12 @@ class BackwardPass:
         is_even = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
         has_waves = tiles >= _LEAST_WAVES * self._machine.sms
         return self._configs[0].queue_depth > 0 and has_waves and is_even and not is_short_triangle
+
+
+def own_stats(problem: Problem, result: Result) -> Tensor:
+    """Each row's base and shift, as the kernels read them."""
+    assert result.stats is not None
+    return (result.stats[..., :2] if problem.options.return_max else result.stats).contiguous()
 
 
 def sinks_gradient(problem: Problem, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:

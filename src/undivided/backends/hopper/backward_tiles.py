@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from undivided.backends.hopper import shared_memory
+from undivided.backends.hopper import launch, shared_memory
 from undivided.backends.hopper.configs import Backward, Config, PrePost, SumParts, round_up
 from undivided.backends.hopper.variants import DTYPE_NAMES, bias_bits, block_widths, constants, may_pair, of_pair
 from undivided.core.problem import Problem
@@ -27,8 +27,8 @@ _BACKGROUND_BUFFERING = [_Buffers(qk_buffers=2, queue_depth=2), _Buffers(queue_d
 
 
 def kernels(spec: Spec, bias_grad: bool) -> list[Config]:
-    """All that the backward pass may launch, besides a mask's."""
-    loops = passes(spec)
+    """All that the backward pass is likely to launch, besides a mask's."""
+    loops = launch.likely(choices(spec))
     around = [pre_post(spec, postprocess) for postprocess in {False, loops[0].fused}]
     of_bias = [bias_gradient(spec, bits) for bits in {bias_bits(spec), 32}] if bias_grad else []
     return [*loops, *around, *of_bias, sum_parts(spec)]
@@ -38,18 +38,35 @@ def kernels_for(spec: Spec, problem: Problem) -> list[Config]:
     return kernels(spec, problem.bias is not None and problem.bias.requires_grad)
 
 
+def choices(spec: Spec) -> list[tuple[Backward, ...]]:
+    """For `launch.first_with_room`. A score function may need the registers of the background warps, or still more."""
+    found = [passes(spec)]
+    if spec.score is not None:
+        found += [_fused(spec, _FUSED_BUFFERING), *(_apart(spec, widest) for widest in (128, 64, 32))]
+    return [*filter(None, dict.fromkeys(found))]
+
+
 def passes(spec: Spec) -> tuple[Backward, ...]:
     """The fewest passes that together give dQ, dK and dV."""
-    fitting = functools.partial(_fitting, spec)
-    if not spec.options.deterministic and spec.dim <= 128 and not may_pair(spec):
-        width = 128 if spec.dim <= 64 else 64
-        if fused := next(fitting([width], by_keys=True, want_dqk=True, want_dv=True, fused=True), None):
-            return (fused,)
-    widths = block_widths(spec)
-    for_dq = next(fitting(widths, want_dqk=True))
-    if together := next(fitting(widths, by_keys=True, want_dqk=True, want_dv=True), None):
+    return _fused(spec, _fused_buffering(spec)) or _apart(spec)
+
+
+def _fused(spec: Spec, buffering: list[_Buffers]) -> tuple[Backward, ...]:
+    """The single pass, if it is allowed and fits."""
+    width = 128 if spec.dim <= 64 else 64
+    if spec.options.deterministic or spec.dim > 128 or may_pair(spec) or width not in block_widths(spec):
+        return ()
+    return (
+        *itertools.islice(_fitting(spec, [width], buffering, by_keys=True, want_dqk=True, want_dv=True, fused=True), 1),
+    )
+
+
+def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
+    fitting = functools.partial(_fitting, spec, block_widths(spec, widest))
+    for_dq = next(fitting(want_dqk=True))
+    if together := next(fitting(by_keys=True, want_dqk=True, want_dv=True), None):
         return for_dq, together
-    return for_dq, next(fitting(widths, by_keys=True, want_dqk=True)), next(fitting(widths, by_keys=True, want_dv=True))
+    return for_dq, next(fitting(by_keys=True, want_dqk=True)), next(fitting(by_keys=True, want_dv=True))
 
 
 def bias_gradient(spec: Spec, bits: int) -> Backward:
@@ -69,14 +86,15 @@ def sum_parts(spec: Spec) -> SumParts:
     return SumParts(dtype=DTYPE_NAMES[spec.dtype])
 
 
-def _fitting(spec: Spec, widths: list[int], **flags: Any) -> Iterator[Backward]:
+def _fitting(spec: Spec, widths: list[int], buffering: list[_Buffers] = _BUFFERING, **flags: Any) -> Iterator[Backward]:
     fields: dict[str, Any] = constants(spec) | flags | {"sinks": False}  # sinks are in the saved statistics
-    buffering = _fused_buffering(spec) if flags.get("fused") else _BUFFERING
-    choices = [*itertools.product(widths, buffering)]
+    if flags.get("fused") or (flags.get("want_dqk") and not flags.get("by_keys")):  # the pass that gives dQ
+        fields["score"] = spec.score
+    shapes = [*itertools.product(widths, buffering)]
     if may_pair(spec):
         fields |= of_pair(spec)
-        choices.append((widths[-1], _Buffers(stages=1)))  # beside a bias, the widest heads leave room for no more
-    return filter(_fits, (Backward(**fields, **buffers._asdict(), block=width) for width, buffers in choices))
+        shapes.append((widths[-1], _Buffers(stages=1)))  # beside a bias, the widest heads leave room for no more
+    return filter(_fits, (Backward(**fields, **buffers._asdict(), block=width) for width, buffers in shapes))
 
 
 def _fits(config: Backward) -> bool:
@@ -86,13 +104,17 @@ def _fits(config: Backward) -> bool:
 def _fused_buffering(spec: Spec) -> list[_Buffers]:
     # Beside the background warps it has 24 registers.
     planner_would_spill = spec.packed and (spec.alibi or spec.options.dropout)
-    return _FUSED_BUFFERING if planner_would_spill else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
+    return (
+        _FUSED_BUFFERING
+        if planner_would_spill or __import__("os").environ.get("NOBG")
+        else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
+    )
 
 
 def _registers_for_results(config: Backward) -> int:
     """What a consumer can spare without a spill. Options take some, and so does rounding a block for a product."""
     option_count = config.masked + bool(config.bias_bits) + config.softcap + config.alibi + config.dropout
-    scales_apart = config.prescale and not config.bias_bits
+    scales_apart = config.prescale and not (config.bias_bits or config.score)
     has_dear_bias_gradient = config.want_dbias and (config.dropout or config.bias_bits == 32)
     if option_count > 2 or scales_apart or has_dear_bias_gradient or config.paired:
         return 184

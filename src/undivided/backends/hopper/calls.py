@@ -13,12 +13,13 @@ from undivided.backends.common import biases, dropout
 from undivided.backends.common.batches import BatchWriter
 from undivided.backends.common.biases import Bias
 from undivided.backends.common.broadcasting import steps
+from undivided.backends.common.expressions import tensors
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.precision import floats
 from undivided.backends.hopper import variants
 from undivided.backends.hopper.arguments import Call, Scoring
-from undivided.backends.hopper.configs import GROUP_ROWS
+from undivided.backends.hopper.configs import GROUP_ROWS, MainLoop
 from undivided.backends.hopper.mask_plans import MaskPlanner, PlannedMask
 from undivided.backends.hopper.operands import lay_out_map
 from undivided.backends.hopper.source import STREAM_SLOTS
@@ -94,6 +95,10 @@ class CallWriter:
         if self._spec.paged:
             self._pages.per_sequence, self._pages.size = sizes.seq_k // sizes.kv_rows, sizes.kv_rows
             self._pages.count, self._pages.sequences = sizes.kv_batch, sizes.sequences
+
+    def point_at_score(self, problem: Problem, config: MainLoop, sums: tensors.Sums | None = None) -> None:
+        values = tensors.values(config.score_code.arguments, problem.score_tensors or (), sums)
+        self._call.score_arguments[: len(values)] = values
 
     def point_at(self, problem: Problem, inputs: ScoreInputs | None) -> Tensor | None:
         """Returns counters, if it had to make some, which must stay alive until the launch."""

@@ -5,8 +5,13 @@ import os
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from undivided.backends.hopper import score_code
+from undivided.core.spec import ScoreFunction
+
 GROUP_ROWS = 64  # rows of one warpgroup's product
 WARPGROUP = 128
+# Of a score function's values, that a warp shares for each column and each diagonal.
+_MOST_COLUMN_WORDS, _MOST_DIAGONAL_WORDS = 6, 3
 
 
 def round_up(x: int, step: int) -> int:
@@ -20,6 +25,7 @@ class Config:
     dtype: str = "bf16"
     paired: bool = False  # two CTAs take each tile, and the head sizes are those of their halves
     # Makes a wait that would never end trap.
+    variant: int = field(default_factory=lambda: int(os.environ.get("VARIANT", "0")))
     watchdog: bool = field(default_factory=lambda: os.environ.get("UNDIVIDED_WATCHDOG") == "1")
 
     @property
@@ -101,6 +107,7 @@ class Attention(Config):
     sinks: bool = False
     dropout: bool = False
     prescale: bool = False
+    score: ScoreFunction | None = None
     stages: int = 2
     bias_stages: int = 1
     # For the forward alone.
@@ -112,6 +119,8 @@ class Attention(Config):
     split: bool = False
     tree: bool = False
     tree_depths: bool = False
+    return_max: bool = False
+    indexed: bool = False  # a tile is one query, and its keys are those of a list
 
     def blocks(self, tiles: int, sms: int) -> int:
         """Of a persistent launch."""
@@ -121,6 +130,34 @@ class Attention(Config):
     def row_bytes(self) -> int:
         """Of K and V."""
         return 2 * (self.dim + self.dim_v) * (1 + self.paired)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MainLoop(Attention):
+    """What the general kernels know of a score function."""
+
+    by_keys: bool = False
+
+    @property
+    def needs_ds(self) -> bool:
+        return False
+
+    @property
+    def score_code(self) -> score_code.Code:
+        return score_code.code(self.score, self.score is not None and self.needs_ds)
+
+    @property
+    def shared_words(self) -> tuple[int, int]:
+        """For each column and each diagonal. A warp's rows must be neighbours in one head."""
+        words = self.score_code.words
+        of_column, of_diagonal = words["query" if self.by_keys else "key"], words["distance"]
+        if self.pack_gqa > 1 or self.tree:
+            return 0, 0
+        return of_column * (of_column <= _MOST_COLUMN_WORDS), of_diagonal * (of_diagonal <= _MOST_DIAGONAL_WORDS)
+
+    @property
+    def derived(self) -> dict[str, int]:
+        return dict(zip(("column_words", "diagonal_words"), self.shared_words, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +179,7 @@ class TreeDepths(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Forward(Attention):
+class Forward(MainLoop):
     file = "forward/forward.cu"
 
     block_q: int = 128
@@ -162,14 +199,19 @@ class Forward(Attention):
         """Of Q and K, in elements of 16 bits."""
         return self.dim // 2 if self.fp8_mma or self.fp8_qk else self.dim
 
+    @property
+    def group_span(self) -> int:
+        """Queries in a warpgroup's rows."""
+        return 1 if self.indexed else GROUP_ROWS // self.pack_gqa
+
     @functools.cached_property
     def tile_span(self) -> int:
         """Queries in a tile."""
-        return self.block_q // GROUP_ROWS * (GROUP_ROWS // self.pack_gqa)
+        return self.block_q // GROUP_ROWS * self.group_span
 
     @functools.cached_property
     def staged(self) -> bool:
-        is_whole = self.pack_gqa == 1 and self.halves == 1 and not (self.split or self.paired)
+        is_whole = self.pack_gqa == 1 and self.halves == 1 and not (self.split or self.paired or self.indexed)
         return self.q_buffers == 2 and is_whole and not self.bias_bits
 
     @property
@@ -199,19 +241,17 @@ class Forward(Attention):
 
     @property
     def derived(self) -> dict[str, int]:
-        return {"listed": self.masked} | {
-            name: getattr(self, name) for name in ("halves", "staged", "rounded_sums", "widest_pv")
-        }
+        own = {name: getattr(self, name) for name in ("halves", "staged", "rounded_sums", "widest_pv")}
+        return super().derived | own | {"listed": self.masked}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backward(Attention):
+class Backward(MainLoop):
     """One pass; backward.cu says what the flags mean."""
 
     file = "backward/backward.cu"
     tile_rows: ClassVar[int] = 2 * GROUP_ROWS
 
-    by_keys: bool = False
     want_dqk: bool = False
     want_dv: bool = False
     dbias_bits: int = 0
@@ -233,11 +273,21 @@ class Backward(Attention):
         return (3 + bool(self.queue_depth)) * WARPGROUP
 
     @property
+    def folds_slope(self) -> bool:
+        """This and the next are the policies of score_gradient.cuh."""
+        code = self.score_code
+        return self.needs_ds and not (code.has_constant_slope or code.has_gradients or self.dropout or not self.score)
+
+    @property
+    def keeps_inputs(self) -> bool:
+        return self.score_code.derivatives_read_score and not self.folds_slope
+
+    @property
     def registers(self) -> int:
         """How many a consumer thread needs for results at its busiest."""
         gradients = self.want_dqk * self.dim + self.want_dv * self.dim_v + self.want_dbias * self.block
         keeps_tanh = self.want_dqk and self.softcap and (self.prescale or self.alibi or self.dropout)
-        return (gradients + self.block * (1 + self.needs_ds + keeps_tanh)) // 2
+        return (gradients + self.block * (1 + self.needs_ds + keeps_tanh + self.keeps_inputs)) // 2
 
     @property
     def widths(self) -> set[int]:
@@ -248,8 +298,10 @@ class Backward(Attention):
         # 24 are too few for the statistics of a wide block, and for the bias gradient's planner. Beside the warps
         # in the background there are no more to be had.
         thrifty = self.want_dqk and self.registers >= 192 and self.block <= 96
-        return {
+        return super().derived | {
             "want_dbias": self.want_dbias,
+            "folds_slope": self.folds_slope,
+            "keeps_inputs": self.keeps_inputs,
             "listed": self.masked and not self.want_dbias,
             "producer_registers": 24 if thrifty or self.queue_depth else 40,
         }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from undivided.backends.common import topk
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operand
 from undivided.backends.common.plans import Machine
@@ -13,8 +14,10 @@ from undivided.backends.hopper import backward_tiles, calls, forward_tiles, fp8,
 from undivided.backends.hopper.arguments import ForwardArguments
 from undivided.backends.hopper.configs import GROUP_ROWS, Config, Forward
 from undivided.backends.hopper.operands import ALIGNMENT, OperandMap, OperandRows, lay_out_map, lay_out_rows
-from undivided.backends.hopper.size_classes import SizeClass, size_class
+from undivided.backends.hopper.size_classes import SizeClass, of_lists, size_class
 from undivided.backends.hopper.splits import SplitWriter
+from undivided.backends.hopper.topk import lists
+from undivided.backends.hopper.topk import tiles as topk_tiles
 from undivided.core.problem import Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
@@ -47,6 +50,8 @@ class ForwardPass:
         self._k: OperandMap | OperandRows
         self._v: OperandMap | OperandRows
         self._tree = trees.TreeWriter(spec, machine, arguments.call) if spec.tree else None
+        call = arguments.call
+        self._lists = lists.ListWriter(spec, machine, call.table, call.batch, call.pages) if spec.indexed else None
         self._out_map, self._out = driver.TensorMapWriter(arguments.out_map), arguments.out
         self._call = calls.CallWriter(spec, machine, arguments.call)
         self._schedule = arguments.call.schedule
@@ -55,7 +60,8 @@ class ForwardPass:
         self._results = Results(spec, machine, Operand(axes.out, spec.out_dtype, ALIGNMENT // 2), self._lay_out_output)
         self._may_share_keys = forward_tiles.may_read_v_in_k(spec)
         self._is_v_like_k = spec.dim == spec.dim_v  # in its shape, and without FP8 queries in its box
-        self._has_more_sizes = spec.packed or spec.paged or spec.masked or self._may_share_keys  # than Q and K tell
+        # Than Q and K tell.
+        self._has_more_sizes = spec.packed or spec.paged or spec.masked or spec.indexed or self._may_share_keys
         self._by_class: dict[SizeClass, _Kernels] = {}
         self._kernels: _Kernels | None = None
         self._geometry: Hashable = None
@@ -83,8 +89,11 @@ class ForwardPass:
         # Until the launches, nothing that the arguments point at may be freed.
         inputs = self._read_scores and self._read_scores(problem, self._sizes)
         _counters = self._call.point_at(problem, inputs)
+        if problem.score_tensors is not None:
+            self._call.point_at_score(problem, config)
         _workspace = config.split and self._splits.allocate()
         _depths = self._tree and self._tree.point_at(problem)
+        _table = self._lists and self._lists(problem)
         if is_as_before:
             self._q.point_at(at_q)
             self._k.point_at(at_k)
@@ -105,16 +114,27 @@ class ForwardPass:
         main(self._blocks, machine.stream)
         return result
 
-    def _more_sizes(self, problem: Problem) -> tuple[Hints, Hashable, Hashable]:
-        offsets, table = problem.cu_seqlens_q, problem.block_table
-        v_in_k = self._may_share_keys and _starts_alike(problem.k, problem.v)
+    def _more_sizes(self, problem: Problem) -> tuple[Hints, Hashable, Hashable, Hashable]:
+        offsets, table, indices = problem.cu_seqlens_q, problem.block_table, problem.indices
+        v_in_k = self._may_share_keys and topk.v_starts_like_k(problem)
         hints = v_in_k, problem.max_seqlen_q, self._spec.masked and _mask_has_heads(problem)
-        return hints, offsets is None or offsets.shape, table is None or table.shape
+        return (
+            hints,
+            offsets is None or offsets.shape,
+            table is None or table.shape,
+            indices is None or topk.geometry(indices),
+        )
 
     def _resize(self, problem: Problem, hints: Hints) -> None:
         spec, sms = self._spec, self._machine.sms
         self._sizes = sizes = problem.sizes()
-        of_sizes = size_class(spec, sizes, sms, *hints)
+        keys = sizes.seq_k  # that a tile may stream
+        if self._lists is None:
+            of_sizes = size_class(spec, sizes, sms, *hints)
+        else:
+            piece = lists.piece(spec, sizes)
+            keys = piece * lists.width(spec, problem, sizes)
+            of_sizes = of_lists(spec, sizes, sms, hints[0], piece, keys)
         kernels = self._by_class.get(of_sizes) or self._load(of_sizes, problem, sizes)
         config, queries = kernels.config, (sizes.batch, sizes.seq_q, sizes.heads)
         if kernels is not self._kernels:
@@ -123,15 +143,17 @@ class ForwardPass:
             self._results.resize(sizes)
             self._queries = queries
         self._call.resize(sizes)
+        if self._lists is not None:
+            self._lists.resize(problem, sizes)
         self._schedule.takes_turns = of_sizes.has_tiny_tiles
         jobs = calls.tiles(spec, sizes, sizes.seq_q, sizes.heads, config.tile_span) // config.pack_gqa
         if config.split:
-            jobs += self._splits.resize(sizes, config)
+            jobs += self._splits.resize(sizes, config, keys)
         self._blocks = config.blocks(jobs, sms)
 
     def _switch_to(self, kernels: _Kernels) -> None:
         config = kernels.config
-        self._q.set_box(GROUP_ROWS // config.pack_gqa, config.pack_gqa)
+        self._q.set_box(config.group_span, config.pack_gqa)
         (k, v), rows = self._maps, config.piece or config.block_k
         k.set_box(rows, from_memory=config.reads_once)
         v.set_box(config.dim_v if config.fp8_mma else rows, from_memory=config.reads_once)
@@ -146,10 +168,11 @@ class ForwardPass:
     def _load(self, of_sizes: SizeClass, problem: Problem, sizes: Sizes) -> _Kernels:
         """The backward's kernels compile too, while the rest of the model's forward runs."""
         spec, machine, arguments = self._spec, self._machine, self._arguments
-        config = forward_tiles.choose(spec, of_sizes)
-        launch.compile_soon([*kernels(config), *mask_plans.kernels(spec, sizes)])
+        choices = forward_tiles.choices(spec, of_sizes)
+        launch.compile_soon([*kernels(*choices[0]), *launch.likely(choices), *mask_plans.kernels(spec, sizes)])
         if spec.options.needs_grad:
-            launch.compile_soon(backward_tiles.kernels_for(spec, problem))
+            launch.compile_soon((topk_tiles if spec.indexed else backward_tiles).kernels_for(spec, problem))
+        (config,) = launch.first_with_room(choices)
         self._by_class[of_sizes] = _Kernels(
             config,
             config.staged,
@@ -163,7 +186,3 @@ def _mask_has_heads(problem: Problem) -> bool:
     if problem.mask is not None:
         return problem.mask.shape[-3] > 1 and problem.mask.stride(-3) != 0
     return any(x is not None and x.shape[1] > 1 for x in (problem.mask_intervals, problem.mask_bits))
-
-
-def _starts_alike(k: Tensor, v: Tensor) -> bool:
-    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride()

@@ -37,8 +37,20 @@ def may_read_v_in_k(spec: Spec) -> bool:
     return WIDEST_HEAD < spec.dim_v <= spec.dim and round_up(spec.dim_v, 128) <= round_up(spec.dim, 64)
 
 
-def choose(spec: Spec, sizes: SizeClass) -> Forward:
-    fields, widest = constants(spec), max(spec.dim, spec.dim_v)
+def choices(spec: Spec, sizes: SizeClass) -> list[tuple[Forward]]:
+    """For `launch.first_with_room`. A score function may need registers that only smaller tiles leave."""
+    found = [choose(spec, sizes)]
+    if spec.score is not None:
+        lower = sizes._replace(height=min(sizes.height, TWO_GROUPS))
+        found += [choose(spec, lower, widest_block) for widest_block in (128, 64, 32)]
+    return [(config,) for config in dict.fromkeys(found)]
+
+
+def choose(spec: Spec, sizes: SizeClass, widest_block: int = 128) -> Forward:
+    fields, widest = (
+        constants(spec) | {"return_max": spec.options.return_max, "indexed": spec.indexed},
+        max(spec.dim, spec.dim_v),
+    )
     if spec.fp8_q:
         fields["dim"] = round_up(spec.dim, 32)
     if sizes.pack_gqa:
@@ -51,7 +63,7 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
         return _first_that_fits(fields, [224 if spec.dim_v <= 128 else 128], _FP8_BUFFERING)
     elif needs_pair(spec) or (may_pair(spec) and not sizes.v_in_k):
         buffering = _BIAS_BUFFERING[1:] if spec.biased else _TWO_STAGES
-        return _first_that_fits(fields | of_pair(spec), block_widths(spec, 64), buffering)
+        return _first_that_fits(fields | of_pair(spec), block_widths(spec, min(widest_block, 64)), buffering)
     elif sizes.most_keys and _suits_few_keys(spec):
         # A tile of a step or two is too short to store its output from a buffer of Q and then to refill that.
         width = PROMPT_KEYS if sizes.most_keys == PROMPT_KEYS else 128 if widest <= 64 else 64
@@ -71,7 +83,7 @@ def choose(spec: Spec, sizes: SizeClass) -> Forward:
         width = 64 if sizes.has_tiny_tiles or spec.dim + spec.dim_v >= _WIDE_CACHE else width
     elif fields["gathers"] and spec.tree and spec.dim_v > 192:
         width = 32  # the registers would not do for more
-    return _first_that_fits(fields, block_widths(spec, width), _buffering(spec, fields), sizes.page)
+    return _first_that_fits(fields, block_widths(spec, min(widest_block, width)), _buffering(spec, fields), sizes.page)
 
 
 def _buffering(spec: Spec, fields: dict[str, Any]) -> list[_Buffers]:
@@ -103,10 +115,11 @@ def _first_that_fits(fields: dict[str, Any], widths: list[int], buffering: list[
 
 def _suits_few_keys(spec: Spec) -> bool:
     extras = spec.packed, spec.paged, spec.masked, spec.biased, spec.tree, spec.fp8_cache, spec.options.deterministic
-    return not any(extras) and max(spec.dim, spec.dim_v) <= 128
+    return not any(extras) and spec.score is None and max(spec.dim, spec.dim_v) <= 128
 
 
 def _has_both_products_in_fp8(spec: Spec) -> bool:
     """Other calls with FP8 queries have only QK in FP8, and widen V."""
     scoring = spec.masked, spec.biased, spec.tree, spec.alibi, spec.options.softcap, spec.options.dropout
-    return spec.fp8_q and not (spec.packed or spec.paged or any(scoring)) and max(spec.dim, spec.dim_v) <= WIDEST_HEAD
+    others = spec.packed, spec.paged, spec.score, spec.options.return_max
+    return spec.fp8_q and not any(scoring + others) and max(spec.dim, spec.dim_v) <= WIDEST_HEAD

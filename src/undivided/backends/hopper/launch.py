@@ -2,18 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
 from undivided import jit
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import shared_memory
-from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.configs import Config, MainLoop
+from undivided.backends.hopper.reports import report
 from undivided.backends.hopper.source import source
 from undivided.core import devices
 from undivided.jit import cache, driver, structs
+
+_Config = TypeVar("_Config", bound=Config)
+_HARMLESS_SPILL_BYTES = 32
+_SERIALISED_BYTES = 1024  # of spills, that cost about as much as serialised products
+_LIKELY_CHOICES = 2
 
 _compilers = ThreadPoolExecutor(8, "undivided-compile")  # NVRTC runs without the GIL
 _started: dict[Config, Future[bytes]] = {}
@@ -33,13 +40,39 @@ def compile_soon(configs: Iterable[Config]) -> None:
                 _started[config] = _compilers.submit(_cubin, config)
 
 
+def likely(choices: Sequence[Sequence[_Config]]) -> list[_Config]:
+    """Those that are worth compiling before `first_with_room` asks for them."""
+    return [config for choice in choices[:_LIKELY_CHOICES] for config in choice]
+
+
+def first_with_room(choices: Sequence[Sequence[_Config]]) -> Sequence[_Config]:
+    """The first whose registers do, or else the one that spills least. For a score function only ptxas can tell."""
+    if len(choices) == 1:
+        return choices[0]
+    compile_soon(likely(choices))
+    for choice in choices:
+        compile_soon(choice)
+        if max(map(_spilled, choice)) <= _HARMLESS_SPILL_BYTES:
+            return choice
+    return min(choices, key=lambda choice: max(map(_spilled, choice)))
+
+
 def bound(config: Config, machine: Machine, argument: object) -> driver.Launch:
     """The caller keeps the argument alive."""
     return driver.Launch(_kernel(config, machine.index), structs.address(argument))
 
 
 def _cubin(config: Config) -> bytes:
-    return cache.cubin(source(config))
+    has_score = isinstance(config, MainLoop) and config.score is not None
+    return cache.cubin_and_log(source(config))[0] if has_score else cache.cubin(source(config))
+
+
+@functools.cache
+def _spilled(config: Config) -> int:
+    if started := _started.get(config):
+        started.exception()  # waits
+    found = report(cache.cubin_and_log(source(config))[1], 0)
+    return found.spill_bytes + _SERIALISED_BYTES * bool(found.faults)
 
 
 @functools.cache

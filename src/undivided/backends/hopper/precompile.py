@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ from undivided.backends.hopper import (
     variants,
 )
 from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.reports import report
 from undivided.backends.hopper.short import tiles as short_tiles
 from undivided.backends.hopper.short.configs import Short
 from undivided.backends.hopper.size_classes import size_class
@@ -101,19 +101,6 @@ def precompile(config: Config) -> Report:
 def harmless_local_bytes(config: Config) -> int:
     """Under any cap on its registers, ptxas may park a few of a short kernel's addresses outside the steps."""
     return 64 if isinstance(config, Short) else 0
-
-
-def report(log: str, dynamic_shared_bytes: int, harmless_bytes: int = 0) -> Report:
-    def number(pattern: str) -> int:
-        return max(map(int, re.findall(pattern, log)), default=0)
-
-    registers, spilled = number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores")
-    if not registers:
-        raise RuntimeError(f"the assembler gave no account of the kernel:\n{log}")
-    faults, warnings = (tuple(re.findall(f"{start}.*", log)) for start in ("Potential Performance Loss", "warning"))
-    if (local := max(spilled, number(r"(\d+) bytes stack frame"))) > harmless_bytes:
-        warnings += (f"keeps {local} bytes in local memory",)
-    return Report(registers, dynamic_shared_bytes + number(r"(\d+) bytes smem"), spilled, faults, warnings)
 
 
 def every_config() -> Iterator[Config]:

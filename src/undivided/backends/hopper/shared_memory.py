@@ -4,14 +4,16 @@ import functools
 import math
 from typing import NamedTuple
 
-from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forward, round_up
+from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forward, MainLoop, round_up
 from undivided.backends.hopper.short.configs import Short
+from undivided.backends.hopper.topk.configs import TopkBackward
 
 LIMIT = 227 * 1024
 
 _LINE_BYTES = 128  # over which the swizzle works
 _MATRIX_ALIGNMENT = 1024
 _WARPS = 4  # in a warpgroup
+_WARP_ROWS = GROUP_ROWS // _WARPS
 
 
 class _Type(NamedTuple):
@@ -39,6 +41,8 @@ def size(config: Config) -> int:
 
 def _allowance(config: Config) -> int:
     """Bytes for the barriers and the board, which memory.cuh declares after the buffers."""
+    if isinstance(config, TopkBackward):
+        return 16
     if not isinstance(config, Backward):
         return 1900
     # The backward has none to spare. A pair's widest kernels fit only if each stage's four barriers are counted.
@@ -62,6 +66,8 @@ def cpp_members(config: Config) -> str:
 def _buffers(config: Config) -> list[_Buffer]:
     if isinstance(config, Forward):
         return sorted(_of_forward(config), key=lambda buffer: not buffer[2])  # the empty ones last
+    if isinstance(config, TopkBackward):
+        return _of_topk_backward(config)
     return _of_backward(config) if isinstance(config, Backward) else []
 
 
@@ -79,6 +85,7 @@ def _of_forward(c: Forward) -> list[_Buffer]:
         ("ones", _Type("Ones", 8 * _LINE_BYTES), int(c.rounded_sums)),
         ("p", _VECTOR, (c.halves - 1) * GROUP_ROWS * (c.block_k // 8 + 1)),
         *_inboxes(c.block_k, c.paired * row_groups),
+        *_score_values(c, c.block_k, row_groups),
     ]
 
 
@@ -96,7 +103,25 @@ def _of_backward(c: Backward) -> list[_Buffer]:
         ("queues", _Type("BackgroundQueue", 1024 * c.queue_depth, 16), bool(c.queue_depth) * _WARPS),
         ("bias", _bias_block(c.block, c.by_keys, c.bias_bits), bool(c.bias_bits) * groups * c.bias_stages),
         ("statistics", _Type("Statistics", 3 * 4 * queries + 8, 8), (copies,)),
+        *_score_values(c, c.block, groups),
     ]
+
+
+def _of_topk_backward(c: TopkBackward) -> list[_Buffer]:
+    buffers: list[_Buffer] = [
+        ("qk_tile", _matrix(GROUP_ROWS, c.dim), (1,)),
+        ("vdo_tile", _matrix(GROUP_ROWS, c.dim_v), (1,)),
+        ("qk_block", _matrix(c.block, c.dim), (2,)),
+        *((name, _matrix(c.block, GROUP_ROWS), (2,)) for name in ("p", "ds")),
+        ("vdo_block", _matrix(c.block, c.dim_v), 0 if c.v_in_k else 2),
+    ]
+    return [*buffers, ("columns", _Type("Column", 24, 8), (2, c.block))]
+
+
+def _score_values(c: MainLoop, width: int, groups: int) -> list[_Buffer]:
+    of_column, of_diagonal = c.shared_words
+    words = of_column * width + of_diagonal * 2 * (width + _WARP_ROWS)
+    return [("score_values", _Type(f"SharedValues<{width}>", 4 * words, 8), (groups * _WARPS,))] if words else []
 
 
 def _inboxes(width: int, count: int) -> list[_Buffer]:

@@ -15,6 +15,7 @@ _FEW_QUERIES = 64
 _FEW_KEYS = 256
 _UNSPLIT_KEYS = 512
 _LONG_KEYS = 2048
+_UNSPLIT_WAVES = 4
 
 
 class SizeClass(NamedTuple):
@@ -85,6 +86,15 @@ def size_class(
     return SizeClass(page, v_in_k, 0, False, most_keys, THREE_GROUPS if is_tall else TWO_GROUPS)
 
 
+def of_lists(spec: Spec, sizes: Sizes, sms: int, v_in_k: bool, piece: int, keys: int) -> SizeClass:
+    """With indices, whose table has pieces in the place of pages, and room for so many keys."""
+    options, pack_gqa = spec.options, _heads_in_a_warpgroup(sizes.heads // sizes.kv_heads)
+    is_few = sizes.batch * sizes.seq_q * sizes.heads // pack_gqa < _UNSPLIT_WAVES * sms
+    split = is_few and keys > _UNSPLIT_KEYS and not (options.needs_grad or options.deterministic)
+    reads_once = sizes.batch * sizes.seq_q <= sizes.sequences and not options.deterministic
+    return SizeClass(piece, v_in_k, pack_gqa, split, 0, GROUP_ROWS, reads_once)
+
+
 def _reach(spec: Spec, queries: int, seq_k: int) -> int:
     """The most keys that a sequence's queries see between them."""
     left, right = spec.options.left, spec.options.right
@@ -107,7 +117,13 @@ def _leaves_sms_idle(spec: Spec, seq_q: int, keys: int, all_heads: int, sms: int
 def _third_group_pays(spec: Spec, seq_q: int, seq_k: int, all_heads: int, sms: int) -> bool:
     """A third warpgroup hides more of the softmax and shares each block, but wastes more at the edges."""
     options, widest = spec.options, max(spec.dim, spec.dim_v)
-    if widest > _WIDEST_FOR_THREE or spec.masked or options.dropout or options.deterministic:
+    if (
+        __import__("os").environ.get("NO3")
+        or widest > _WIDEST_FOR_THREE
+        or spec.masked
+        or options.dropout
+        or options.deterministic
+    ):
         return False
     if spec.fp8_cache or spec.paged or spec.tree:
         return False  # the registers would not do for its warps

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 from undivided.backends.hopper import arguments, helper_arguments, shared_memory
-from undivided.backends.hopper.configs import Config
+from undivided.backends.hopper.configs import Config, MainLoop
 from undivided.backends.hopper.short import arguments as short_arguments
+from undivided.backends.hopper.topk import arguments as topk_arguments
 from undivided.jit import structs
 from undivided.jit.source import Source
 
@@ -32,7 +33,7 @@ def _included(file: str) -> frozenset[str]:
 
 @functools.cache
 def _fields() -> str:
-    declared = vars(arguments) | vars(helper_arguments) | vars(short_arguments)
+    declared = vars(arguments) | vars(helper_arguments) | vars(short_arguments) | vars(topk_arguments)
     kinds = {name: kind for name, kind in declared.items() if hasattr(kind, "FIELDS")}
     macros = (f"#define FIELDS_{name} {structs.cpp_fields(kind)}\n" for name, kind in kinds.items())
     return "".join(("#pragma once\n#define FIELDS(name) FIELDS_##name\n", *macros))
@@ -64,8 +65,10 @@ def _mma(width: int, dtype: str, a_in_registers: bool) -> str:
 
 
 def source(config: Config) -> Source:
-    fields = dataclasses.asdict(config)
+    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     dtype = fields.pop("dtype")
+    if "score" in fields:  # its code is a header
+        fields["score"] = fields["score"] is not None
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     given = {key: value for key, value in fields.items() if value and value != defaults[key]}
     parts = [key if value is True else f"{key}{value}" for key, value in given.items()]
@@ -86,4 +89,6 @@ def source(config: Config) -> Source:
     )
     headers = {file: _files()[file] for file in sorted(_included(config.file))}
     headers |= {"config.cuh": constants, "fields.cuh": _fields(), "mma.cuh": products}
+    if isinstance(config, MainLoop):
+        headers["score_code.cuh"] = config.score_code.text
     return Source(name, _files()[config.file], tuple(headers.items()), _OPTIONS)

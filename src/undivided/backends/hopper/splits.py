@@ -29,12 +29,12 @@ class SplitWriter:
         splits.most_chunks, splits.jobs_per_cta = MOST_FIXED_CHUNKS if self._is_fixed else _ANY_NUMBER, _JOBS_PER_CTA
         self._config: Forward | None = None
 
-    def resize(self, sizes: Sizes, config: Forward) -> int:
-        """Returns the most jobs that splitting can add."""
+    def resize(self, sizes: Sizes, config: Forward, keys: int) -> int:
+        """For tiles of up to so many keys. Returns the most jobs that splitting can add."""
         splits, pack_gqa, queries = self._splits, config.pack_gqa, min(sizes.seq_q, config.tile_span)
         if config is not self._config:
             self._switch_to(config)
-        chunks = -(-sizes.seq_k // (splits.least_blocks * config.block_k))
+        chunks = -(-keys // (splits.least_blocks * config.block_k))
         tiles = sizes.sequences * sizes.heads // pack_gqa
         if self._is_fixed:
             queries = min(queries, MOST_FIXED_QUERIES)

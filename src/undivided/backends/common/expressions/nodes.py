@@ -39,7 +39,7 @@ INPUTS: dict[str, tuple[torch.dtype, frozenset[str], Bounds | None]] = {
     "b": (torch.int64, frozenset(), (0, 2 * MAX_POSITION)),
     "h": (torch.int64, frozenset({HEAD}), (0, 2 * MAX_POSITION)),
     "p": (torch.int64, frozenset({QUERY}), (-MAX_POSITION, 2 * MAX_POSITION)),
-    "j": (torch.int64, frozenset({KEY}), (0, MAX_POSITION)),
+    "j": (torch.int64, frozenset({KEY}), (-1, MAX_POSITION)),  # a tree's node may have a depth of -1
     "worker": (torch.int64, frozenset(), (0, 2**31 - 1)),
 }
 _JUMPS = COMPARISONS | {"floor", "ceil", "trunc", "round", "fmod", "remainder"}
@@ -176,6 +176,8 @@ class Graph:
                 steps = 0, 0
             elif steps and steps[0] == -steps[1]:
                 varies = varies - POSITIONS | {DISTANCE}
+        elif op in COMPARISONS and (apart := _steps("sub", args, None)) and apart[0] == -apart[1] != 0:
+            varies = varies - POSITIONS | {DISTANCE}
         self._nodes[key] = node = Node(len(self._nodes), op, args, dtype, value, varies, bounds, steps)
         return node
 

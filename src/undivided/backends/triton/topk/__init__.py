@@ -7,26 +7,21 @@ import torch
 from undivided.backends.common import topk
 from undivided.backends.common.plans import BackwardPass, ForwardPass, Machine
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import CACHES, DROPOUT, INDICES, LENGTHS, MASKS, PACKED, PLAIN, SCORE_FUNCTIONS, TREES, Spec
+from undivided.core.spec import CACHES, INDICES, LENGTHS, PACKED, PLAIN, Spec
 
 FEATURES = PLAIN | LENGTHS | PACKED | CACHES | INDICES | {"softcap", "alibi_slopes", "sinks", "deterministic"}
 
-_WORDS = dict.fromkeys(MASKS, "mask") | dict.fromkeys(DROPOUT, "dropout") | dict.fromkeys(TREES, "tree_mask")
-_WORDS |= dict.fromkeys(SCORE_FUNCTIONS, "score function") | {"batch_shape": "mask or bias"}
 _WIDEST, _WIDEST_V, _WIDEST_FLOAT32 = 576, 512, 128
 _FEWEST_ROWS = 16  # of a tile
 
 
 def refusals(spec: Spec) -> Iterator[str]:
-    for word in sorted({_WORDS.get(feature, feature) for feature in spec.features - FEATURES}):
-        yield f"takes no {word} together with indices"
+    yield from topk.refusals(spec, FEATURES)
     sizes = f"{spec.dim} and {spec.dim_v}"
     if spec.dim > _WIDEST or spec.dim_v > _WIDEST_V:
         yield f"takes indices at head sizes up to {_WIDEST} for K and {_WIDEST_V} for V, not {sizes}"
     elif spec.dtype is torch.float32 and max(spec.dim, spec.dim_v) > _WIDEST_FLOAT32:
         yield f"takes indices in float32 at head sizes up to {_WIDEST_FLOAT32}, not {sizes}"
-    if spec.options.deterministic and spec.options.needs_grad:
-        yield "gives no deterministic gradients with indices: queries add to dK and dV atomically, in any order"
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:

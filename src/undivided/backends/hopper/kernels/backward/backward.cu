@@ -27,12 +27,12 @@
 // the bias. Each of these has a Pipe, whose barriers say when it is full and when it is free. The queries' statistics
 // share the pipe of qk_block if BY_KEYS, and otherwise that of vdo_tile. If FUSED, there are also two blocks of dS,
 // which the ping-pong guards, and a buffer in which each consumer warp stages its dQ. With BACKGROUND, each of those
-// four warps has a queue of loads, and `summed` tells warp 3 that a tile's additions to dQ have landed.
+// four warps has a queue of loads, and `summed` tells warp 3 that a tile's additions to dQ have landed. Each consumer
+// warp may have values for a score function.
 #include "config.cuh"
-#include "backward/derivatives.cuh"
 #include "backward/fused_dq.cuh"
 #include "backward/producers.cuh"
-#include "common/scorer.cuh"
+#include "backward/score_gradient.cuh"
 
 constexpr int FIRST_CONSUMER = (THREADS - GROUPS * WARPGROUP) / WARP;
 // Summed over one thread of each warpgroup. The SM has 512, but a launch gives all warpgroups one multiple of 8.
@@ -64,10 +64,12 @@ class Consumer {
         start_s_and_dp(s, dp);
         Step step = {scorer.fetch(left, head), head};
         scorer.advance(last_head);
-        compute_p_and_ds(s, dp, statistics, left == 0 && last_head);
+        ScoreGradient function;
+        compute_p_and_ds(s, dp, statistics, function, left == 0 && last_head);
         const Scores &p = s, &ds = dp;
         if constexpr (WANT_DBIAS) dbias.add(ds, arguments.dbias, arguments.call, tile(), first_row());
-        else accumulate(p, ds, previous);
+        else accumulate(p, ds, previous, [&] { if (VARIANT == 0) function.add_to_sums(scorer); });
+        if (VARIANT) function.add_to_sums(scorer);
         previous = step;
         head = last_head ? 0 : head + 1;
         left -= last_head;
@@ -88,7 +90,7 @@ class Consumer {
   const int group;
   const u32 lane = held(lane_index());
   const PingPong<GROUPS> ping_pong;
-  Scorer<BLOCK, BY_KEYS, Shared> scorer;
+  BackwardScorer scorer;
   ScoresPartner partner;
   u32 count = 0;  // of tiles
   Select<FUSED, FusedDq, NoFusedDq> dq;
@@ -142,7 +144,8 @@ class Consumer {
   }
 
   // Turns S into P, after dropout, and dP into dS. With arrays of their own, NVRTC 13.0 spills at head size 64.
-  DEVICE void compute_p_and_ds(Scores& s, Scores& dp, const StepStatistics& statistics, bool ends_tile) {
+  DEVICE void compute_p_and_ds(Scores& s, Scores& dp, const StepStatistics& statistics, ScoreGradient& function,
+                               bool ends_tile) {
     Scores &p = s, &ds = dp;
     finish_s(s, ends_tile);
     if (PAIRED && NEEDS_DS) {  // dP travels while S is exponentiated
@@ -153,7 +156,11 @@ class Consumer {
     scorer.softcap(s);
     Scores capped;  // takes registers only where the softcap's derivative reads it
     UNROLL for (int i = 0; i < SCORES; ++i) capped[i] = s[i];
-    scorer.modify_and_mask(s);
+    scorer.add_bias_and_alibi(s);
+    auto complete_dp = [&] { PAIRED ? partner.add(1, dp) : finish_dp(dp, ends_tile); };
+    if (function.NEEDS_DP_FIRST) complete_dp();
+    function.apply(scorer, s, dp, statistics);
+    scorer.mask(s);
     if (!SCORE_IS_TANH) subtract_bases(s, statistics);
 
     auto exponentiate = [&](int i) { return exp2_approx(fmaf(s[i], scoring.units.exponent, -statistics.shift(i))); };
@@ -161,13 +168,13 @@ class Consumer {
     DropoutGradient::mark(p, [&] { return scorer.dropout(); });
     pin(p);
 
-    if (NEEDS_DS) PAIRED ? partner.add(1, dp) : finish_dp(dp, ends_tile);
+    if (NEEDS_DS && !function.NEEDS_DP_FIRST) complete_dp();
     UNROLL for (int i = 0; i < SCORES; ++i) {
       float tanh = SCORE_IS_TANH ? s[i] : capped[i];
       float probability = i >= EARLY ? exponentiate(i) : DropoutGradient::unmark(p[i]);
       float delta = statistics.delta(i);
       p[i] = DropoutGradient::apply(p[i], probability, scoring);
-      if (NEEDS_DS) ds[i] = DropoutGradient::ds(probability, p[i], dp[i], delta);
+      if (NEEDS_DS) ds[i] = function.ds(scorer, i, probability, p[i], dp[i], delta);
       if (WANT_DQK) SoftcapGradient::chain(ds[i], tanh);
     }
     if (!WANT_DQK) {
@@ -177,7 +184,7 @@ class Consumer {
   }
 
   // This step's dqk and dV, and the previous step's fused dQ.
-  DEVICE void accumulate(const Scores& p, const Scores& ds, Step previous) {
+  template <class Work> DEVICE void accumulate(const Scores& p, const Scores& ds, Step previous, Work meanwhile) {
     const bool add = previous.exists();
     const Operand ds_operand = dqk.operand(ds), p_operand = dv.operand(p);
     if (!NEEDS_DS) shared.vdo_block_pipe.await_full(ring);
@@ -189,11 +196,13 @@ class Consumer {
       dq.start(part, count);
       ping_pong.pass();
       dq.share_ds(ds_operand);
+      meanwhile();
       finish_dqk_and_dv<1>();
       dq.add_to_sum(part, previous);
     } else {
       if (!PAIRED) ping_pong.pass();
       dq.share_ds(ds_operand);
+      meanwhile();
       finish_dqk_and_dv<0>();
       dq.finish_first_step(count);
     }

@@ -1,6 +1,7 @@
 // The argument and the shared memory of backward.cu.
 #pragma once
 #include "common/bias.cuh"
+#include "scores/function.cuh"
 #include "backward/bias_gradient.cuh"
 #include "backward/background.cuh"
 #include "backward/statistics.cuh"
@@ -11,7 +12,7 @@ constexpr int SCORES = BLOCK / 2;  // of a block, in one thread
 constexpr bool BACKGROUND = QUEUE_DEPTH > 0;
 constexpr bool NEEDS_DS = WANT_DQK || WANT_DBIAS;
 // Where results are summed over rows, or over tiles, a row of padding must give zeros.
-constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS;
+constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS || ScoreCode::LOADS;
 static_assert(!FUSED || BLOCK * SUM_PANELS == TILE_ROWS, "each warpgroup takes 64 x 64 of a block's dQ");
 
 struct Arguments {

@@ -5,5 +5,6 @@
 #include "common/tree.cuh"
 #include "forward/pages.cuh"
 #include "schedule/splits.cuh"
+#include "topk/lists.cuh"
 
 struct Call { FIELDS(Call) };

@@ -97,7 +97,7 @@ template <int ROWS, int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map,
 
 // Starts result = a b^T over the first DEPTH columns of both, for the 64 rows of a.
 template <int DEPTH, int N, class A, class B> DEVICE void start_dot_rows(float (&result)[N], const A& a, const B& b) {
-  static_assert(DEPTH <= A::BREADTH && DEPTH == B::BREADTH);
+  static_assert(DEPTH <= A::BREADTH && DEPTH <= B::BREADTH);
   u32 left = a.descriptor();
   u32 right = b.descriptor();
   mma_begin();

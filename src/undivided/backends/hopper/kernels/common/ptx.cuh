@@ -199,6 +199,15 @@ DEVICE void add_four(float* target, const float* four) {
                ::"l"(target), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
 }
 
+DEVICE void add_pair_if(bool really, float* target, float x, float y) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3}; }"
+               ::"r"(u32(really)), "l"(target), "f"(x), "f"(y));
+}
+
+DEVICE void add_unless_zero(float* target, float x) {
+  asm volatile("{ .reg .pred p; setp.neu.f32 p, %1, 0f00000000; @p red.global.add.f32 [%0], %1; }" ::"l"(target), "f"(x));
+}
+
 // These leave their targets as they are unless `really`.
 DEVICE void load_if(bool really, const int* source, int& x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
@@ -250,6 +259,11 @@ DEVICE void store_pair(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
 }
 
+DEVICE void store_shared_if(bool really, u32* target, u32 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.b32 [%1], %2; }"
+               ::"r"(u32(really)), "r"(shared_address(target)), "r"(x) : "memory");
+}
+
 DEVICE float load_float(u32 address) {
   float x;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x) : "r"(address) : "memory");
@@ -267,6 +281,11 @@ DEVICE void start_partial_copy(u32 target, const void* source, int bytes) {
 }
 // All 16, or only zeros unless `really`.
 DEVICE void start_copy(u32 target, const void* source, bool really) { start_partial_copy(target, source, 16 * really); }
+// Likewise for 4 or 8.
+template <int BYTES> DEVICE void start_small_copy(void* target, const void* source, bool really) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+               ::"r"(shared_address(target)), "l"(source), "n"(BYTES), "r"(BYTES * really) : "memory");
+}
 // Ends a group of this thread's copies, and waits until at most PENDING groups are in flight.
 template <int PENDING> DEVICE void await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -291,6 +310,10 @@ DEVICE void warm_sector(const void* source, u32 scratch) {
 // Four 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(u32 address, const u32* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+DEVICE void store_transposed_matrices(u32 address, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&r)[4], u32 address) {

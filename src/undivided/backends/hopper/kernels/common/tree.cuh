@@ -1,5 +1,6 @@
 // A tree of draft tokens. A sequence's queries are its nodes, and so are its last keys, so the tree makes the last
-// blocks partial. With TREE_DEPTHS, for a window or ALiBi, a node's position is that of the first plus its depth.
+// blocks partial. With TREE_DEPTHS, for a window, ALiBi or a score function, a node's position is that of the first
+// plus its depth.
 #pragma once
 #include "common/masking.cuh"
 #include "common/sequences.cuh"

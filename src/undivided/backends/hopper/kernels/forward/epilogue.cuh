@@ -19,7 +19,7 @@ template <int FIRST_COLUMN> class Epilogue {
     int first = group * GROUP_SPAN;
     OwnRows rows = own_rows(tile.rows.below(first), tile.rows_to_write - first);
     float descale = FP8_CACHE || FP8_MMA ? tile.descale_values : 1;
-    float sums[2];
+    float sums[2], largest[2] = {};
     RowResult results[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       bool is_padding = !tile.band.has_row(first + own_row(half));
@@ -31,10 +31,11 @@ template <int FIRST_COLUMN> class Epilogue {
       results[half] = result_of(ROUNDED_SUMS ? rounded_sums->take(half) : sums[half]);
       if (ROUNDED_SUMS) results[half].lse = result_of(sums[half]).lse;
       results[half].factor *= descale;
+      if (RETURN_MAX) largest[half] = largest_score(quad_max(state.largest[half]), sums[half], results[half], units);
     }
     zero_rows_if(output, {results[0].fully_masked, results[1].fully_masked});
     if (FIRST_COLUMN == 0 && !rank_in_pair() && arguments.lse)
-      write_statistics(arguments.lse, arguments.stats, arguments.call.batch, rows, results);
+      write_statistics(arguments.lse, arguments.stats, arguments.call.batch, rows, results, {largest[0], largest[1]});
     auto pair = [&](int i) {
       return round_pair(output[2 * i] * results[i % 2].factor, output[2 * i + 1] * results[i % 2].factor);
     };
@@ -64,6 +65,10 @@ template <int FIRST_COLUMN> class Epilogue {
       float sum = quad_sum(state.row_sum[half]);
       fully_masked[half] = (sum == 0) | !tile.band.has_row(first + own_row(half));
       max_and_sum[half] = fully_masked[half] ? float2{-INFINITY, 0} : float2{state.row_max[half], sum};
+      if (RETURN_MAX) {
+        float largest = quad_max(state.largest[half]);
+        if (lane_index() % 4 == 1 && !fully_masked[half]) max_and_sum[half].x = largest;
+      }
     }
     zero_rows_if(output, fully_masked);
     write_chunk(arguments.call.splits, own_rows({first, 0, tile.slot}, tile.band.end_row - first), FIRST_COLUMN, output,

@@ -19,8 +19,9 @@
 // to Q's type unless both are in FP8 (FP8_QK).
 //
 // Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K), and FP8_STAGES that are
-// still to be widened; BIAS_STAGES blocks of the bias; with HALVES, one block of P; and Q_BUFFERS tiles of Q. If
-// STAGED, a spent one of those holds the output for TMA; otherwise the output goes from registers to global memory.
+// still to be widened; BIAS_STAGES blocks of the bias; with HALVES, one block of P; each warp's values for a score
+// function; and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output
+// goes from registers to global memory.
 // A Pipe's barriers say when each buffer is full and when it is free. ROUNDED_SUMS adds a constant matrix of ones.
 #include "config.cuh"
 #include "forward/fp8_accumulator.cuh"
@@ -47,13 +48,13 @@ class Consumer {
     if (!open_tile()) return;
     ping_pong.open();
     shared.k_pipe.await_full(k_ring);
-    start_qk();
+    start_qk(blocks - 1);
     send_scores();
     finish_qk<0>(blocks - 1);
     softmax_first_block<false>();
     while (blocks) {
       ROLLED for (int left = blocks - 2; left >= 0; --left) {
-        start_qk_and_pv(left < blocks - 2 && !Fp8Sum::is_due(left + 1));
+        start_qk_and_pv(left, left < blocks - 2 && !Fp8Sum::is_due(left + 1));
         finish_qk<1>(left);
         softmax_later_block();
         if (Fp8Sum::is_due(left))
@@ -63,7 +64,7 @@ class Consumer {
       const bool has_output = blocks > 1;
       ++count;
       if (open_tile()) {
-        start_qk_and_pv(has_output);
+        start_qk_and_pv(blocks - 1, has_output);
         finish_qk<1>(blocks - 1);
         softmax_first_block<true>();
       } else {
@@ -102,7 +103,11 @@ class Consumer {
     return blocks;
   }
 
-  DEVICE void start_qk() { start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]); }
+  // Issuing PV holds the warp up until QK has ended, so a score function's values are fetched before that.
+  DEVICE void start_qk(int left) {
+    start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]);
+    if (SCORE && VARIANT == 0) scorer.fetch(left);
+  }
 
   // They travel while PV runs. Issuing that first would hold the warp up for most of its time.
   DEVICE void send_scores() {
@@ -123,17 +128,18 @@ class Consumer {
   }
 
   // The scores of one block, and the previous block's share of the output.
-  DEVICE void start_qk_and_pv(bool add) {
+  DEVICE void start_qk_and_pv(int left, bool add) {
+    if (SCORE && VARIANT == 1) scorer.fetch(left);
     shared.k_pipe.await_full(k_ring);
     ping_pong.await();
-    start_qk();
+    start_qk(left);
     send_scores();
     start_pv(add);
     ping_pong.pass();
   }
 
   template <int PENDING> DEVICE void finish_qk(int left) {
-    scorer.fetch(left);
+    if (!SCORE || VARIANT == 2 || (VARIANT == 1 && !PENDING)) scorer.fetch(left);
     scorer.advance();
     mma_wait<PENDING>(s);
     shared.k_pipe.release(k_ring);
@@ -159,6 +165,7 @@ class Consumer {
 
   DEVICE void softmax_later_block() {
     bool may_have_moved = softmax.update_max(s, exponent);
+    softmax.raise_positive_largest(s);
     compute_p<true>();
     if (may_have_moved) rescale_output();
     if (softmax.overflows()) {

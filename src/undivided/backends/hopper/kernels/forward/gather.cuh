@@ -1,6 +1,6 @@
 // With GATHERS, the loading warpgroup takes TMA's place and copies K and V row by row. So a row may lie anywhere, as in
-// the smallest pages. Rows that are not wanted become zeros. In FP8, the thread that copied a piece also widens it, so
-// the stages need no barriers.
+// the smallest pages, or under `indices`. Rows that are not wanted become zeros. In FP8, the thread that copied a piece
+// also widens it, so the stages need no barriers.
 #pragma once
 #include "forward/widening.cuh"
 
@@ -24,12 +24,12 @@ class Gatherer {
     static_assert(!GATHERS || !FP8_CACHE || FP8_STAGES <= STAGES);
     static_assert(!GATHERS || !WIDENS_K || FP8_STAGES + STAGES <= Board::MOST_STAGES);
     const Call& call = arguments.call;
-    PageReader pages(call.pages, call.batch.seq_k, BLOCK_K);
+    PageReader pages(call.pages, call.table, call.batch.seq_k, BLOCK_K);
     int row = own.row(own.thread % Pieces::LANES % Pieces::ROWS);
     bool leads = uniform(own.thread < WARP);
     stream_blocks<BLOCK_K, STAGES>(shared.board, 1, leads, [&](Streamed rows, Ring<STAGES> ring) {
       Place place = pages.locate(rows.at, row, rows.first <= row && row < rows.end);
-      if (place.batch >= call.pages.count) place.batch = -1;
+      if (!INDEXED && place.batch >= call.pages.count) place.batch = -1;
       if (leads) rows.warm_mask<BLOCK_Q, BLOCK_K, false>(call, shared.board);
       if (WIDENS_K) {
         finish_k();

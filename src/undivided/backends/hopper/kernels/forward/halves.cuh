@@ -77,6 +77,7 @@ DEVICE float2 softmax_of_block(Softmax& softmax, Scores& s, u32 (&operand)[SCORE
   float2 rescale = {1, 1};
   if (is_first) softmax.init_max(s, exponent);
   else if (softmax.update_max(s, exponent)) rescale = {softmax.rescale[0], softmax.rescale[1]};
+  if (!is_first) softmax.raise_positive_largest(s);
   compute_p();
   if (softmax.overflows()) {
     softmax.raise_overflowed(s, exponent);

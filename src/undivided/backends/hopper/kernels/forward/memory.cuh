@@ -1,6 +1,7 @@
 // The warpgroups' shapes, the argument and the shared memory of forward.cu.
 #pragma once
 #include "common/bias.cuh"
+#include "scores/function.cuh"
 #include "forward/rounded_sums.cuh"
 
 constexpr int ROW_GROUPS = BLOCK_Q / GROUP_ROWS;
@@ -19,7 +20,7 @@ struct Arguments { FIELDS(ForwardArguments) };
 using ScoresPartner = Select<PAIRED, Partner<BLOCK_K / 2, 1>, NoPartner>;
 
 struct Shared {
-  SHARED_BUFFERS  // q, k, v, bias, ones, fp8_k, fp8_v, p and inboxes: see shared_memory.py
+  SHARED_BUFFERS  // q, k, v, bias, ones, fp8_k, fp8_v, p, inboxes and score_values: see shared_memory.py
   Pipe<Q_BUFFERS> q_pipe[ROW_GROUPS];
   Pipe<STAGES> k_pipe, v_pipe;
   Pipe<FP8_STAGES> fp8_k_pipe, fp8_v_pipe;

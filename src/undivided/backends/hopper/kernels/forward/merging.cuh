@@ -24,7 +24,8 @@ DEVICE void write_chunk(const Splits& splits, const OwnRows& rows, int first_col
       auto bits = [&](int j) { return __float_as_uint(output[i + j] * descale); };
       store_if(rows.exists[half], own + i / 8 * 16, {bits(0), bits(1), bits(4), bits(5)});
     }
-    // All four lanes write, since L2 would fetch the rest of a sector from memory.
+    // All four lanes write, since L2 would fetch the rest of a sector from memory. With RETURN_MAX, the second has the
+    // largest score in the place of the row max.
     store_if(rows.exists[half] & (first_column == 0), row + DIM_V + lane_index() % 4 * 2, max_and_sum[half].x,
              max_and_sum[half].y);
   }
@@ -62,6 +63,7 @@ class Merger {
   struct Partial {
     float row_max = -INFINITY, row_sum = 0;
     float output[8] = {};
+    float largest = -INFINITY, unused = 0;
   };
 
   const Arguments& arguments;
@@ -105,6 +107,7 @@ class Merger {
       Partial parts[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; ++i, row += sharing * stride, left -= sharing) {
         load_if(left > 0, row + DIM_V, parts[i].row_max, parts[i].row_sum);
+        if (RETURN_MAX) load_if(left > 0, row + DIM_V + 2, parts[i].largest, parts[i].unused);
         load_if(left > 0, row + 8 * item, parts[i].output);
         load_if(left > 0, row + 8 * item + 4, parts[i].output + 4);
       }
@@ -121,6 +124,7 @@ class Merger {
     }
     ROLLED for (int distance = per_warp; distance < WARP; distance *= 2) {
       total.row_sum += __shfl_xor_sync(ALL_LANES, total.row_sum, distance);
+      if (RETURN_MAX) total.largest = fmaxf(total.largest, __shfl_xor_sync(ALL_LANES, total.largest, distance));
       UNROLL for (float& x : total.output) x += __shfl_xor_sync(ALL_LANES, x, distance);
     }
     return total;
@@ -129,6 +133,7 @@ class Merger {
   // The sum's row max is no lower than the part's.
   static DEVICE void add(Partial& sum, const Partial& part, float scale) {
     float factor = Reference(part.row_max, scale).factor_to(Reference(sum.row_max, scale), scale);
+    sum.largest = fmaxf(sum.largest, part.largest);
     sum.row_sum = fmaf(part.row_sum, factor, sum.row_sum);
     UNROLL for (int i = 0; i < 8; ++i) sum.output[i] = fmaf(part.output[i], factor, sum.output[i]);
   }
@@ -136,6 +141,10 @@ class Merger {
   DEVICE void write(const Partial& total, Units units, Place at, int item) const {
     RowResult result = row_result(total.row_max, total.row_sum, false, arguments.call.scoring, units, at.head);
     if (arguments.lse && item == 0) arguments.lse[arguments.call.batch.query_index(at)] = result.lse;
+    if (RETURN_MAX && item == 0) {
+      float* stats = stats_at(arguments.stats, arguments.call.batch.query_index(at));
+      stats[2] = largest_score(total.largest, total.row_sum, result, units);
+    }
     UNROLL for (int half = 0; half < 2; ++half) {
       int column = item / 2 * 16 + half * 8 + item % 2 * 4;
       const float* x = total.output + 2 * half;

@@ -1,19 +1,24 @@
 // A paged cache. TMA loads a block of it in pieces of PIECE rows, none of which straddles two pages.
 #pragma once
 #include "common/matrix.cuh"
+#include "topk/lists.cuh"
 
 struct Pages { FIELDS(Pages) };
 
 // Finds a lane's row in block after block. Blocks usually come from the last to the first, so it reads the table one
 // block ahead. That read would otherwise queue behind the copies of the block before.
+//
+// With INDEXED, a list takes the place of a sequence, and its row of `lists` that of the pages.
 class PageReader {
  public:
-  DEVICE PageReader(const Pages& pages, int keys, int width) : pages(pages), keys(keys), width(width) {}
+  DEVICE PageReader(const Pages& pages, const ListTable& lists, int keys, int width)
+      : pages(pages), lists(lists), keys(keys), width(width) {}
 
   // From a block's first key and its sequence to the row's slot and page, which is -1 unless it is wanted.
   DEVICE Place locate(Place block, int row, bool is_wanted) {
     if (uniform(block.row != ahead_row || block.batch != ahead_sequence)) read(block.row + row, block.batch);
     Place place = {slot, block.head, is_wanted ? page : -1};
+    if (INDEXED && place.batch >= 0) place = lists.place(page, block.head).below(slot);
     ahead_row = block.row - width, ahead_sequence = block.batch;
     read(ahead_row + row, block.batch);
     return place;
@@ -21,15 +26,21 @@ class PageReader {
 
  private:
   const Pages& pages;
+  const ListTable& lists;
   const int keys, width;
   int ahead_row = 0, ahead_sequence = -2;
   int slot = 0, page = -1;
 
   DEVICE void read(u32 key, int sequence) {
-    slot = key % pages.size;
+    u32 size = INDEXED ? lists.piece : pages.size;
+    slot = key % size;
     page = -1;
-    const int* entry = pages.table + i64(sequence) * pages.per_sequence + key / pages.size;
-    load_if(key < keys && u32(sequence) < pages.sequences, entry, page);
+    if constexpr (INDEXED) {
+      load_if(key / size < lists.width, lists.pieces + i64(sequence) * lists.width + key / size, page);
+    } else {
+      const int* entry = pages.table + i64(sequence) * pages.per_sequence + key / size;
+      load_if(key < keys && u32(sequence) < pages.sequences, entry, page);
+    }
   }
 };
 

@@ -9,7 +9,7 @@ template <bool CLEAN, int SLOTS, class BlockOf, class From>
 DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, BlockOf block_of, From& from,
                    Pipe<SLOTS>& to, bool leads) {
   CleanLoader loader{shared.landed, PIECE ? 0x7fffffff : call.batch.seq_k};
-  PageReader pages(call.pages, call.batch.seq_k, BLOCK_K);
+  PageReader pages(call.pages, call.table, call.batch.seq_k, BLOCK_K);
   stream_blocks<BLOCK_K, SLOTS>(shared.board, 1, leads, [&](Streamed rows, Ring<SLOTS> ring) {
     auto& block = block_of(ring.slot);
     int row = lane_index() * PIECE;
@@ -84,6 +84,8 @@ DEVICE void store_staged(const Arguments& arguments, Shared& shared, u32 count) 
 
 DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
   BiasLoader<GROUPS, BLOCK_K, false> bias;
+  // Rows that are never loaded could hold anything, and send their warps down the softmax's slow paths.
+  ROLLED for (int slot = 0; INDEXED && slot < Q_BUFFERS; ++slot) shared.q[slot][0].zero_rows(PACK_GQA, GROUP_ROWS);
   for (u32 count = 0;; ++count) {
     if (STAGED && count >= 2) store_staged(arguments, shared, count - 2);
     const Tile& tile = shared.board.tiles.await(count);
@@ -91,7 +93,7 @@ DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
       if (STAGED && count >= 1) store_staged(arguments, shared, count - 1);
       return;
     }
-    if (Q_BUFFERS == 1 && PACK_GQA == 1 && count > 0) prefetch_rows<BLOCK_Q, DEPTH>(arguments.q, tile.rows);
+    if (Q_BUFFERS == 1 && (PACK_GQA == 1 || INDEXED) && count > 0) prefetch_rows<BLOCK_Q, DEPTH>(arguments.q, tile.rows);
     auto ring = QueryRing::at(count);
     ROLLED for (int group = 0; group < ROW_GROUPS; ++group) {
       shared.q_pipe[group].await_free(ring);

@@ -56,14 +56,23 @@ DEVICE RowResult row_result(float row_max, float row_sum, bool is_padding, const
           fully_masked ? INFINITY : shift};
 }
 
+// With RETURN_MAX, a row's statistics have a third entry.
+DEVICE float* stats_at(float2* stats, i64 row) { return reinterpret_cast<float*>(stats) + (2 + RETURN_MAX) * row; }
+
+// As it is returned. A maximum passes over NaN, but the sum does not.
+DEVICE float largest_score(float largest, float row_sum, const RowResult& result, Units units) {
+  return result.fully_masked ? -INFINITY : row_sum != row_sum ? row_sum : largest * units.unit;
+}
+
 // Of the four lanes that share two rows, the first two write one each. `stats` may be null.
 DEVICE void write_statistics(float* lse, float2* stats, const Batch& batch, const OwnRows& rows,
-                             const RowResult (&results)[2]) {
+                             const RowResult (&results)[2], float2 largest = {}) {
   bool second = lane_index() % 2;
   RowResult result = second ? results[1] : results[0];
   i64 at = batch.query_index(second ? rows.at[1] : rows.at[0]);
   bool writes = (lane_index() % 4 < 2) & (second ? rows.exists[1] : rows.exists[0]);
   store_if(writes, lse + at, result.lse);
-  store_if(writes && stats, &stats[at].x, result.base);
-  store_if(writes && stats, &stats[at].y, result.shift);
+  store_if(writes && stats, stats_at(stats, at), result.base);
+  store_if(writes && stats, stats_at(stats, at) + 1, result.shift);
+  if (RETURN_MAX) store_if(writes, stats_at(stats, at) + 2, second ? largest.y : largest.x);
 }

@@ -1,8 +1,9 @@
 // The online softmax of a thread's two rows, with one policy for the row max in 16 bits and another in FP8. Each row
 // decides for itself: its result never depends on its neighbours.
 //
-// A tile's first block takes `init_max` and a later one `update_max`. Then come `exponentiate`, `sum_block` and at last
-// `update_sum`. If a block `overflows`, `raise_overflowed` and a second exponentiation come before that.
+// A tile's first block takes `init_max`, and a later one `update_max` and `raise_positive_largest`. Then come
+// `exponentiate`, `sum_block` and at last `update_sum`. If a block `overflows`, `raise_overflowed` and a second
+// exponentiation come before that.
 #pragma once
 #include "common/call.cuh"
 #include "forward/reference.cuh"
@@ -27,8 +28,8 @@ template <int N> DEVICE void round_p(u32 (&operand)[N], const Scores& p) {
   else round_to_operand<FP8_CACHE && !V_IN_K>(operand, p);
 }
 
-// The sums cover only this thread's columns.
-struct SoftmaxState { float row_max[2], row_sum[2]; };
+// The sums cover only this thread's columns. So may `largest`, the true maximum for RETURN_MAX.
+struct SoftmaxState { float row_max[2], row_sum[2], largest[2]; };
 
 // What the two policies share. A row is settled, and takes their fast paths, once it has seen a key and as long as its
 // reference needs no base. With POSITIVE_MAX, its row max must also be positive.
@@ -41,7 +42,9 @@ template <bool POSITIVE_MAX> class OnlineSoftmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       set_max(half, quad_max(own_max(s, half)), scale);
       state.row_sum[half] = -0.f;  // x + -0 is always x, so the compiler drops the first addition
+      state.largest[half] = state.row_max[half];
     }
+    vote_on_largest();
     subtract_new_bases(s, scale, {true, true});
   }
 
@@ -52,6 +55,14 @@ template <bool POSITIVE_MAX> class OnlineSoftmax {
     UNROLL for (int i = 0; i < SCORES; ++i) {
       float own = i < RUN ? offset[half_of(i)] : only_after(p[(i / RUN - 1) * RUN], offset[half_of(i)]);
       p[i] = exp2_approx(fmaf(s[i], scale, -own));
+    }
+  }
+
+  // Where a row's largest score is positive, it needs half as many instructions, and no branch.
+  DEVICE void raise_positive_largest(const Scores& s) {
+    UNROLL for (int half = 0; RETURN_MAX && half < 2; ++half) {
+      float& largest = state.largest[half];
+      largest = largest > 0 ? __int_as_float(max(own_max_bits(s, half), __float_as_int(largest))) : largest;
     }
   }
 
@@ -72,6 +83,20 @@ template <bool POSITIVE_MAX> class OnlineSoftmax {
   float block_sum[2] = {};
   bool are_settled;  // all rows of the warp
 
+  // Against a positive number, floats compare like integers, and Hopper has a three-way maximum only for those.
+  static DEVICE int own_max_bits(const Scores& s, int half) {
+    return reduce_row(s, half, [](float x) { return __float_as_int(x); }, [](int a, int b) { return max(a, b); });
+  }
+
+  // For the rows that `raise_positive_largest` leaves out, or that it only sees once a base is subtracted.
+  DEVICE void raise_any_largest(const Scores& s) {
+    if (RETURN_MAX && !(are_largest_positive & are_settled)) {
+      UNROLL for (int half = 0; half < 2; ++half)
+        state.largest[half] = quad_max(fmaxf(state.largest[half], own_max(s, half)));
+      vote_on_largest();
+    }
+  }
+
   DEVICE bool is_settled(int half, float scale) const {
     return fabsf(state.row_max[half] * scale) <= Reference::HUGE && (!POSITIVE_MAX || state.row_max[half] > 0);
   }
@@ -89,6 +114,12 @@ template <bool POSITIVE_MAX> class OnlineSoftmax {
   }
 
  private:
+  bool are_largest_positive;
+
+  DEVICE void vote_on_largest() {
+    if (RETURN_MAX) are_largest_positive = __all_sync(ALL_LANES, (state.largest[0] > 0) & (state.largest[1] > 0));
+  }
+
   static DEVICE float own_max(const Scores& s, int half) {
     return reduce_row(s, half, [](float x) { return x; }, [](float a, float b) { return fmaxf(a, b); });
   }
@@ -116,6 +147,7 @@ class LazyMaxSoftmax : public OnlineSoftmax<false> {
  public:
   // Returns whether it has set `rescale`.
   DEVICE bool update_max(Scores& s, float scale) {
+    raise_any_largest(s);
     if (are_settled) return false;
     raise_max(s, scale, {!is_settled(0, scale), !is_settled(1, scale)});
     return true;
@@ -154,11 +186,6 @@ class ExactMaxSoftmax : public OnlineSoftmax<true> {
   DEVICE void raise_overflowed(Scores&, float) {}
 
  private:
-  // Against a positive row max, floats compare like integers, and Hopper has a three-way maximum only for those.
-  static DEVICE int own_max_bits(const Scores& s, int half) {
-    return reduce_row(s, half, [](float x) { return __float_as_int(x); }, [](int a, int b) { return max(a, b); });
-  }
-
   // `raise_max` for a row that stays settled, in a fifth of the instructions: an exact max moves often. The two must
   // agree to the bit, since a row's neighbours decide which one runs.
   DEVICE void raise_settled_max(int half, int max_bits, float scale) {
@@ -170,4 +197,5 @@ class ExactMaxSoftmax : public OnlineSoftmax<true> {
   }
 };
 
+static_assert(!(RETURN_MAX && FP8_MMA));
 using Softmax = Select<FP8_MMA, ExactMaxSoftmax, LazyMaxSoftmax>;

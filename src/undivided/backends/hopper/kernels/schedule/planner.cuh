@@ -37,7 +37,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
 
   // In the place of `run`.
   DEVICE void run_with_splits() {
-    SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads);
+    SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads,
+                                      call.table.width * call.table.piece);
     OwnChunks& own = board.chunks[0];
     if (elected()) own.count = 0, own.last_slot = -1;
     for (Job job; (job = tickets.next(own.of_all_ctas)).rank >= 0; tickets.draw()) {
@@ -132,9 +133,20 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     return {each * chunk.index + min(chunk.index, rest), each + (chunk.index < rest)};
   }
 
+  // The keys become those of one query's row of the table, all of which it sees. Returns that row.
+  DEVICE int follow_list(Sequence& sequence, int head, int row) const {
+    int token = sequence.batch * call.batch.seq_q + sequence.queries.first + row;
+    int list = call.table.list(token, u32(head) / call.batch.group);
+    sequence.k_start = call.table.bounds[list].first;
+    sequence.upper = sequence.k_length = call.table.bounds[list].end;
+    sequence.lower = -sequence.q_length;
+    return list;
+  }
+
   DEVICE void plan(Tile& tile, int index, int head, int row, Part part = {}, Chunk chunk = {}) const {
     Sequence sequence(call.batch, index);
     if (TREE) call.tree.leave_only_causal(sequence);
+    int list = INDEXED ? follow_list(sequence, head, row) : 0;
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
     // The first queries may see no key, as under left padding. They count as padding too.
@@ -179,16 +191,17 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     if (MASKS_PADDING && end_row - first_row < ROWS) tile.full.count = 0;
     int kv_head = u32(head) / call.batch.group;
     tile.rows = {row_span.first + row, BY_KEYS ? kv_head : head, sequence.batch};
-    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, PIECE ? index : sequence.batch};
+    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, INDEXED ? list : PIECE ? index : sequence.batch};
     tile.rows_to_write = row_span.count - row;
     tile.row = row;
     tile.column = column;
     int real_index = max(min(index, call.batch.sequences - 1), 0);
-    if (ALIBI) {
+    if (ALIBI || SCORE) {
       int diagonal = clamp(row + ROWS - 1 + sequence.offset, column, end - 1);
       tile.offset = sequence.offset;
       if (!TREE) tile.deferred = BY_KEYS || empty ? 0 : tile.blocks - 1 - (diagonal - column) / WIDTH;
-      tile.slope_index = real_index * call.scoring.slope_stride;
+      if (SCORE) tile.sequence = real_index;
+      else tile.slope_index = real_index * call.scoring.slope_stride;
     }
     if (MASKED) tile.mask_batch = call.mask_batch[index];
     if (DROPOUT) tile.sequence_hash = hash_sequence(*call.scoring.seed, index);

@@ -18,10 +18,13 @@ struct Tile {
   int row, column;      // of the first of each, in their sequence
   int offset;           // a query's position less its row
   union {
-    int deferred;       // so many blocks beyond the diagonal come last, so that ALiBi's largest scores come first
+    int deferred;       // so many blocks beyond the diagonal come last, since scores that fade with distance peak there
     int first_node;     // with TREE, which defers none: the key that is node 0
   };
-  int slope_index;      // of the sequence's first head
+  union {
+    int slope_index;    // of the sequence's first head
+    int sequence;       // with SCORE
+  };
   int mask_batch;
   u32 sequence_hash;
   float descale_scores, descale_values;
@@ -94,7 +97,7 @@ struct ListReader {
   u32 taken = 0;
 
   DEVICE Block peek(Board& board, const Tile& tile, int left) const {
-    if (!LISTED && ALIBI && !TREE)
+    if (!LISTED && (ALIBI || SCORE) && !TREE)
       return {uniform(left < tile.deferred ? tile.blocks - 1 - left : left - tile.deferred), MASKED};
     if (!LISTED) return {left, MASKED};
     Block block = board.blocks.await(taken);
