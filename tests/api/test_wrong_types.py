@@ -60,6 +60,7 @@ CALLS = {
     "documents": (masks.documents, {"ids": ints([0, 1])}),
     "prefix": (masks.prefix, {"lengths": ints(1)}),
     "neighborhood": (masks.neighborhood, {"shape": (4, 4), "kernel": (2, 2)}),
+    "blocks": (masks.blocks, {"selection": ONES(3, 3).bool(), "size": (4, 2)}),
     "from_dense": (masks.from_dense, {"tensor": ONES(3, 3).bool()}),
     "from_function": (
         masks.from_function,

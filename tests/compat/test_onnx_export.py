@@ -101,6 +101,7 @@ STATIC = {
     "padding": padded,
     "batch axes": with_batch_axes,
     "intervals and bits": attend(k="q", v="q", mask=DOCUMENTS & SCATTERED),
+    "blocks": attend(k="q", v="q", mask=masks.blocks(torch.arange(12).view(3, 4) % 3 < 2, (32, 20))),
     "cache, alibi": lambda x: ud.attention_with_cache(x["q"], x["k"], x["v"], x["kv_lengths"], alibi_slopes=SLOPES),
     "float16 with a float32 bias": as_dtype(torch.float16, bias="bias"),
     "float64": as_dtype(torch.float64, bias=torch.full((70, 1), torch.finfo(torch.float64).min, dtype=torch.float64)),

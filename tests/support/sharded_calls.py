@@ -22,6 +22,9 @@ OPTIONS = {
     "intervals": lambda seq, heads, device: {"mask": _intervals(seq, heads, device)},
     "prefix": lambda seq, _, device: {"mask": masks.prefix(torch.tensor([seq // 3, 0], device=device))},
     "bits": lambda seq, heads, device: {"mask": masks.from_dense(_coins((1, heads, seq, seq), device))},
+    "blocks": lambda seq, heads, device: {
+        "mask": masks.blocks(_coins((1, heads, -(-seq // 7), -(-seq // 5)), device), (7, 5))
+    },
     "key_padding": lambda seq, _, device: {"causal": True, "mask": masks.from_dense(_coins((2, 1, 1, seq), device))},
     "blind_rows": lambda seq, _, device: {"mask": masks.from_dense(_coins((2, 1, seq, 1), device))},
     "nothing_visible": lambda seq, _, device: {"mask": masks.from_dense(_coins((seq, seq), device) & False)},

@@ -239,10 +239,11 @@ def _described(given: dict[str, Any], of_q: torch.Size, seq_q: int, seq_k: int) 
         elif name == "mask" and (stored := stored_forms(x)):
             extent, forms = stored
             entries += name, extent, seq_q, seq_k, forms.intervals is None, forms.bits is None
+            entries += forms.key_block, forms.query_block
         else:
             raise TypeError
     if forms:
-        given["mask_intervals"], given["mask_bits"] = forms
+        given["mask_intervals"], given["mask_bits"] = forms.intervals, forms.bits
     return tuple(entries)
 
 

@@ -15,7 +15,7 @@ from undivided import jit
 from undivided.backends import NAMES, Backend, Plan, empty, hopper, known_name, scope  # noqa: F401  (hopper loads now)
 from undivided.core import devices
 from undivided.core.problem import TENSORS, Problem
-from undivided.core.spec import Spec
+from undivided.core.spec import MASK_BLOCKS, Spec
 
 _BORROWED = ("cudnn", "flash", "efficient")
 
@@ -27,8 +27,7 @@ _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
 _MOST_SPECS = 1024
 # How a refusal names a feature, where its field's name will not do.
 _WORDS = {
-    "mask_intervals": "Mask, which it would have to make dense",
-    "mask_bits": "Mask, which it would have to make dense",
+    **dict.fromkeys(("mask_intervals", "mask_bits", *MASK_BLOCKS), "Mask, which it would have to make dense"),
     "batch_shape": "mask or bias with several batch axes",
     "block_table": "paged cache",
     "deterministic": "deterministic=True: it is not deterministic",

@@ -97,7 +97,9 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tenso
         for pair in problem.mask_intervals[:, :, None].unbind(-2):
             visible = visible & ~((pair[..., 0] <= i) & (i < pair[..., 1]))
     if problem.mask_bits is not None:
-        words = problem.mask_bits.expand(-1, -1, (seq_q + 63) // 64, -1)[:, :, i.flatten() // 64]
+        key_block = options.mask_key_block
+        words = problem.mask_bits.expand(-1, -1, (seq_q + 63) // 64, (seq_k + key_block - 1) // key_block)
+        words = words[:, :, i.flatten() // 64][..., j.flatten() // key_block]
         visible = visible & ((words >> i % 64) & 1 == 1)
     if problem.indices is not None:
         visible = visible & _chosen(problem.indices, options.index_block, heads, seq_k)

@@ -52,9 +52,9 @@ def _is_unmasked(problem: Problem, sequence: int, keys: Tensor) -> Tensor:
     offset = problem.q_offset if problem.q_offsets is None else problem.q_offsets[sequence]
     offset = problem.kv_lengths[sequence] - seq_q if offset is None else offset
 
-    def part(x: Tensor, rows: Tensor) -> Tensor:
+    def part(x: Tensor, rows: Tensor, key_block: int = 1) -> Tensor:
         x = x[sequence % len(x)]
-        return x[:, rows % x.shape[1], keys % x.shape[2]]
+        return x[:, rows % x.shape[1], keys // key_block % x.shape[2]]
 
     seen = torch.zeros_like(keys, dtype=torch.bool)
     for i in torch.arange(seq_q, device=keys.device)[:, None].split(_QUERIES_AT_ONCE):
@@ -69,7 +69,8 @@ def _is_unmasked(problem: Problem, sequence: int, keys: Tensor) -> Tensor:
         if problem.bias is not None:
             visible = visible & (part(problem.bias, i) != -torch.inf)
         if problem.mask_bits is not None:
-            visible = visible & ((part(problem.mask_bits, i // 64) >> i % 64) & 1 == 1)
+            words = part(problem.mask_bits, i // 64, problem.options.mask_key_block)
+            visible = visible & ((words >> i % 64) & 1 == 1)
         if problem.mask_intervals is not None:
             for pair in problem.mask_intervals[:, :, None].unbind(-2):
                 visible = visible & ((i < part(pair[..., 0], i)) | (i >= part(pair[..., 1], i)))

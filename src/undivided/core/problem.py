@@ -31,6 +31,8 @@ class Options(NamedTuple):
     score: str | None = None  # a function of each score, in the form of `programs`
     return_max: bool = False
     index_block: int = 1  # keys for each entry of `indices`
+    mask_key_block: int = 1  # keys for each word of `mask_bits`
+    mask_query_block: int = 1  # its bits are alike in runs of so many queries, which only guides the choice of tiles
 
 
 class Sizes(NamedTuple):
@@ -68,8 +70,8 @@ class Problem(NamedTuple):
     # int32 (batch|1, heads|1, Sk, n, 2): key j is hidden from the rows start <= i < end of each of its n >= 1 pairs.
     # Any values are valid.
     mask_intervals: Tensor | None = None
-    # int64 (batch|1, heads|1, ceil(Sq / 64)|1, Sk|1): bit b of word [c, j], from the least significant, says that
-    # query 64 c + b sees key j. The bits past Sq are arbitrary.
+    # int64 (batch|1, heads|1, ceil(Sq / 64)|1, ceil(Sk / mask_key_block)|1): bit b of word [c, j // mask_key_block],
+    # from the least significant, says that query 64 c + b sees key j. The bits past Sq are arbitrary.
     mask_bits: Tensor | None = None
     sinks: Tensor | None = None  # (heads,)
     alibi_slopes: Tensor | None = None  # (1 or sequences, heads)

@@ -23,7 +23,8 @@ FIRST_RELEASE = PLAIN | LENGTHS | PACKED | MASKS | SCORES | DROPOUT | CACHES | {
 TREES = frozenset({"tree_mask", "tree_causal"})
 SCORE_FUNCTIONS = frozenset({"score", "score_tensors"})
 INDICES = frozenset({"indices", "index_block"})
-EVERY_FEATURE = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}
+MASK_BLOCKS = frozenset({"mask_key_block", "mask_query_block"})
+EVERY_FEATURE = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | MASK_BLOCKS | {"return_max"}
 
 
 _NONES = (None,) * len(Problem._fields)

@@ -15,7 +15,7 @@ from undivided.core.problem import Problem
 from undivided.distributed import _agreement, _chunks, _heads, _ring
 from undivided.distributed._masks import WholeMask
 from undivided.distributed._ranks import ranks_of, trade
-from undivided.masks import Mask
+from undivided.masks import Mask, forms
 from undivided.ops import route
 
 _STRATEGIES = {"ring": _ring.attention, "heads": _heads.attention}
@@ -67,8 +67,7 @@ def attention(
         call = _agreement.agreed(ranks, lambda: check(ranks.size), _Call.facts)
         if ranks.size > 1 and q.numel() > 0:
             return _STRATEGIES[call.strategy](call.shards, call.mask, ranks, call.candidates)
-        intervals, bits = (None, None) if call.mask is None else call.mask.forms
-        alone = call.shards._replace(mask_intervals=intervals, mask_bits=bits)
+        alone = call.shards if call.mask is None else forms.given_to(call.shards, call.mask.forms)
         return route.run(alone, call.candidates)[0]
 
     # Importing the compiler takes a second, so it is not done for a decorator.
@@ -121,7 +120,7 @@ class _Call(NamedTuple):
             **{name: getattr(options, name) for name in ("scale", "softcap", "deterministic")},
             "sinks": None if sinks is None else sinks.tolist(),
             "whether sinks needs a gradient": sinks is not None and sinks.requires_grad and options.needs_grad,
-            "the checksum of mask": None if self.mask is None else [*map(_agreement.checksum, self.mask.forms)],
+            "the checksum of mask": None if self.mask is None else self.mask.checksums(),
         }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from undivided.core.problem import Problem
 from undivided.distributed import _chunks
-from undivided.masks.forms import Forms
+from undivided.masks.forms import Forms, given_to
 
 Pairs = frozenset[tuple[int, int]]  # of a half of the queries' shard and a half of the keys'
 ALL_PAIRS: Pairs = frozenset(itertools.product((0, 1), (0, 1)))
@@ -28,8 +28,7 @@ class Block(NamedTuple):
         rows, keys = as_slice(self.rows), as_slice(self.keys)
         options = shards.options._replace(left=self.left, right=self.right)
         q, k, v = shards.q[:, rows], shards.k[:, keys], shards.v[:, keys]
-        intervals, bits = self.mask
-        return Problem(q, k, v, options, mask_intervals=intervals, mask_bits=bits, q_offset=self.q_offset)
+        return given_to(Problem(q, k, v, options, q_offset=self.q_offset), self.mask)
 
 
 Plan = tuple[tuple[Block, ...], ...]  # the blocks against each rank's keys

@@ -9,6 +9,7 @@ from undivided.distributed import _chunks
 from undivided.distributed._blocks import as_slice
 from undivided.distributed._masks import WholeMask
 from undivided.distributed._ranks import Ranks, trade
+from undivided.masks import forms
 from undivided.ops import route
 
 
@@ -20,8 +21,8 @@ def attention(shards: Problem, mask: WholeMask | None, ranks: Ranks, candidates:
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
     q, k, v = (_all_tokens(x, ranks) for x in (q, k, v))
     sinks = None if shards.sinks is None else shards.sinks[as_slice(heads)]
-    intervals, bits = (None, None) if mask is None else mask.for_heads(heads)
-    problem = Problem(q, k, v, shards.options, sinks=sinks, mask_intervals=intervals, mask_bits=bits)
+    problem = Problem(q, k, v, shards.options, sinks=sinks)
+    problem = problem if mask is None else forms.given_to(problem, mask.for_heads(heads))
     return _all_heads(route.run(problem, candidates)[0], ranks)
 
 

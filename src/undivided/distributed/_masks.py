@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from undivided.core.problem import Problem
-from undivided.distributed import _chunks
+from undivided.distributed import _agreement, _chunks
 from undivided.distributed._blocks import ALL_PAIRS, Block, Geometry, Pairs, Plan, as_slice
 from undivided.masks import forms, words
 from undivided.masks.forms import Forms
@@ -35,10 +35,13 @@ class WholeMask:
         self._mask, self._key = mask, None if mask._changing() else cache_key(site, None)
         self.forms = mask._forms(site)
 
+    def checksums(self) -> list[object]:
+        return [*map(_agreement.checksum, (self.forms.intervals, self.forms.bits)), self.forms.key_block]
+
     def for_heads(self, heads: range) -> Forms:
         def build() -> Forms:
-            own = [x if x is None or x.shape[1] == 1 else x[:, as_slice(heads)] for x in self.forms]
-            return forms.for_keeping(Forms(*own))
+            own = forms.mapped(lambda x: x if x.shape[1] == 1 else x[:, as_slice(heads)], self.forms)
+            return forms.for_keeping(own)
 
         return self._keep(heads, build)
 
@@ -72,7 +75,8 @@ class WholeMask:
 def _shown(whole: Forms, geometry: Geometry, rank: int) -> list[Pairs]:
     """For each rank's keys, the pairs of chunks that may hold something visible."""
     size, chunk = geometry.size, geometry.chunk
-    flags = torch.stack([_seen(whole, index * chunk, (index + 1) * chunk) for index in _chunks.held_by(rank, size)])
+    starts = [index * chunk for index in _chunks.held_by(rank, size)]
+    flags = torch.stack([_seen(whole, start, start + chunk, 2 * size * chunk) for start in starts])
     seen = flags.expand(2, 2 * size * chunk).unflatten(1, (2 * size, chunk)).any(2).tolist()
     return [
         frozenset((row, key) for row, key in ALL_PAIRS if seen[row][_chunks.held_by(source, size)[key]])
@@ -80,30 +84,33 @@ def _shown(whole: Forms, geometry: Geometry, rank: int) -> list[Pairs]:
     ]
 
 
-def _seen(whole: Forms, start: int, stop: int) -> Tensor:
+def _seen(whole: Forms, start: int, stop: int, seq_k: int) -> Tensor:
     """(keys or 1,), False for a key that one interval, or the bits, hide from these rows in every batch and head."""
     seen = []
     if whole.intervals is not None:
         starts, ends = whole.intervals.unbind(-1)
         seen.append(((start < starts) | (ends < stop)).all(-1))
     if (bits := whole.bits) is not None:
-        seen.append((bits if bits.shape[2] == 1 else bits[:, :, start // words.WORD : words.count(stop)]).any(2))
+        bits = bits if bits.shape[2] == 1 else bits[:, :, start // words.WORD : words.count(stop)]
+        seen.append(forms.regrouped(whole._replace(bits=bits.any(2)), 1, seq_k))
     return (seen[0] & seen[-1]).flatten(0, 1).any(0)
 
 
 def _of_block(whole: Forms, geometry: Geometry, rank: int, source: int, block: Block) -> Forms:
-    intervals, bits = whole
+    """With a word for each key, since a shard need not start where a block of the mask does."""
+    intervals, bits = whole.intervals, whole.bits
     device = forms.device(whole)
     rows, keys = _positions(geometry, rank, block.rows, device), _positions(geometry, source, block.keys, device)
     if intervals is not None:
         # The rows are in order, so an interval of positions is an interval of rows.
         intervals = torch.searchsorted(rows.int(), intervals[:, :, keys].contiguous(), out_int32=True)
     if bits is not None:
-        bits = bits if bits.shape[3] == 1 else bits[..., keys]
+        bits = bits if bits.shape[3] == 1 else bits[..., keys // whole.key_block]
         rows_are_alike = bits.shape[2] < words.count(2 * geometry.size * geometry.chunk)
         if not rows_are_alike:
             columns, shape = Forms(None, bits), (*bits.shape[:2], len(rows), bits.shape[3])
-            bits = words.from_booleans(lambda part: forms.visible(columns, rows[part], slice(None)), shape, device)
+            every_key = slice(0, shape[3])
+            bits = words.from_booleans(lambda part: forms.visible(columns, rows[part], every_key), shape, device)
     return forms.for_keeping(Forms(intervals, bits))
 
 

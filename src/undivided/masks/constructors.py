@@ -1,6 +1,7 @@
 """The built-in masks. Each copies what it needs of its arguments."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -88,6 +89,33 @@ def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mas
     return _Neighborhood(tuple(shape), tuple(kernel))
 
 
+def blocks(selection: Tensor, size: int | Sequence[int]) -> Mask:
+    """Shows whole blocks of keys to whole blocks of queries. It fits any lengths that have as many blocks.
+
+    Args:
+        selection: (batch or 1, heads or 1, blocks of queries, blocks of keys) booleans, True where visible.
+        size: The tokens in a block, or a pair of (queries, keys). The last block of each may have fewer.
+    """
+    if checks.tensor("selection", selection, (torch.bool,)).ndim < 2:
+        raise ValueError(
+            "selection must have shape (batch or 1, heads or 1, blocks of queries, blocks of keys), "
+            f"got {tuple(selection.shape)}"
+        )
+    rows, keys = _block_sizes(size)
+    selection = selection[(None,) * max(4 - selection.ndim, 0)]
+    *outer, of_queries, of_keys = selection.shape
+    spare = rows - 1 if of_queries else 0, keys - 1 if of_keys else 0
+    extent = Extent(tuple(outer), of_queries * rows, of_keys * keys, selection.device, *spare)
+    return _Blocks(extent, Forms(None, words.from_blocks(selection, rows), keys, rows))
+
+
+def _block_sizes(given: object) -> list[int]:
+    if isinstance(given, Sequence) and not isinstance(given, str) and len(given) != 2:
+        raise ValueError(f"size must be an integer or a pair of (queries, keys), got {tuple(given)}")
+    pair = given if isinstance(given, Sequence) and not isinstance(given, str) else (given, given)
+    return [operator.index(size("size", x, 1)) for x in pair]  # a traced size must be a constant
+
+
 def from_dense(tensor: Tensor) -> Mask:
     """Keeps a boolean tensor that broadcasts to (batch, heads, Sq, Sk), True where visible, at one bit a pair."""
     checks.tensor("tensor", tensor, (torch.bool,))
@@ -166,6 +194,22 @@ def _warn_of_default(axis: int) -> None:
         f"pass the number, or {name}=1 if that is meant",
         stacklevel=3,
     )
+
+
+class _Blocks(Mask):
+    def __init__(self, extent: Extent, whole: Forms) -> None:
+        super().__init__(extent)
+        self._whole = forms.for_keeping(whole)  # for the longest call
+
+    def _build(self, site: Site) -> Forms:
+        return forms.mapped(lambda bits: bits[..., : words.count(site.seq_q), :], self._whole)
+
+    def _device(self) -> torch.device:
+        return forms.device(self._whole)
+
+    def _copy(self, device: torch.device, non_blocking: bool) -> Mask:
+        copies = forms.mapped(lambda x: x.to(device, non_blocking=non_blocking), self._whole)
+        return _Blocks(self._extent._replace(device=device), copies)
 
 
 class _Prefix(Mask):

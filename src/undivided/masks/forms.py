@@ -1,11 +1,14 @@
 """The two forms in which a Mask reaches a back end, and the operations on them. None of these reads a value."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from undivided.core.problem import Problem
 from undivided.masks import words
 from undivided.masks.words import WORD
 
@@ -17,6 +20,27 @@ class Forms(NamedTuple):
 
     intervals: Tensor | None
     bits: Tensor | None
+    key_block: int = 1  # these two are `Options.mask_key_block` and `mask_query_block`
+    query_block: int = 1
+
+
+def of(problem: Problem) -> Forms:
+    options = problem.options
+    return Forms(problem.mask_intervals, problem.mask_bits, options.mask_key_block, options.mask_query_block)
+
+
+def given_to(problem: Problem, forms: Forms) -> Problem:
+    """For a problem that has no mask yet."""
+    problem = problem._replace(mask_intervals=forms.intervals, mask_bits=forms.bits)
+    if forms.key_block == 1:
+        return problem
+    keys, queries = _blocks(forms)
+    return problem._replace(options=problem.options._replace(mask_key_block=keys, mask_query_block=queries))
+
+
+def mapped(function: Callable[[Tensor], Tensor], forms: Forms) -> Forms:
+    intervals, bits = [None if x is None else function(x) for x in (forms.intervals, forms.bits)]
+    return Forms(intervals, bits, forms.key_block, forms.query_block)
 
 
 def pairs(starts: Tensor, ends: Tensor) -> Tensor:
@@ -31,28 +55,27 @@ def outside(first: Tensor, stop: Tensor) -> Tensor:
     return torch.stack(bounds, dim=-1).int().unflatten(-1, (2, 2))
 
 
-def both(a: Forms, b: Forms) -> Forms:
+def both(a: Forms, b: Forms, seq_k: int) -> Forms:
+    """`seq_k` matters only where blocks of keys differ."""
     intervals = b.intervals if a.intervals is None else a.intervals
     if a.intervals is not None and b.intervals is not None:
         keys = torch.broadcast_shapes(a.intervals.shape[:-2], b.intervals.shape[:-2])
         intervals = torch.cat([x.expand(*keys, -1, 2) for x in (a.intervals, b.intervals)], dim=-2)
-    bits = b.bits if a.bits is None else a.bits
-    if a.bits is not None and b.bits is not None:
-        bits = a.bits & b.bits
-    return Forms(intervals, bits)
+    if a.bits is None or b.bits is None:
+        return (b if a.bits is None else a)._replace(intervals=intervals)
+    return _joined_bits(a, b, seq_k, union=False)._replace(intervals=intervals)
 
 
-def either(a: Forms, b: Forms, seq_q: int) -> Forms:
-    """`seq_q` matters only where intervals meet bits."""
+def either(a: Forms, b: Forms, seq_q: int, seq_k: int) -> Forms:
+    """The lengths matter only where intervals meet bits, or blocks of keys differ."""
     if a.bits is None and b.bits is None:
         assert a.intervals is not None
         assert b.intervals is not None
         return Forms(_hidden_by_both(a.intervals, b.intervals), None)
     if a.intervals is None and b.intervals is None:
-        assert a.bits is not None
-        assert b.bits is not None
-        return Forms(None, a.bits | b.bits)
+        return _joined_bits(a, b, seq_k, union=True)
 
+    a, b = [Forms(x.intervals, None if x.bits is None else regrouped(x, 1, seq_k)) for x in (a, b)]
     intervals = [x for x in (a.intervals, b.intervals) if x is not None]
     shapes = [(*x.shape[:-3], words.count(seq_q), x.shape[-3]) for x in intervals]
     shape = torch.broadcast_shapes(*shapes, *[x.shape for x in (a.bits, b.bits) if x is not None])
@@ -62,45 +85,58 @@ def either(a: Forms, b: Forms, seq_q: int) -> Forms:
     )
 
 
+def regrouped(forms: Forms, key_block: int, seq_k: int) -> Tensor:
+    """Its bits with a word for so many keys, which must divide its own blocks."""
+    bits = forms.bits
+    assert bits is not None
+    if key_block == forms.key_block or bits.shape[-1] == 1:
+        return bits
+    return bits.index_select(-1, torch.arange(0, seq_k, key_block, device=bits.device) // forms.key_block)
+
+
 def visible(forms: Forms, rows: Tensor, keys: Tensor | slice) -> Tensor:
-    """Booleans that broadcast to (batch..., heads, rows, keys), for a vector of rows."""
+    """Booleans that broadcast to (batch..., heads, rows, keys), for a vector of rows. A slice has both its ends."""
     seen = torch.ones((), dtype=torch.bool, device=rows.device)
     if forms.intervals is not None:
         row = rows.int()[:, None]
         for pair in forms.intervals[..., None, keys, :, :].unbind(-2):
             seen = seen & ((row < pair[..., 0]) | (row >= pair[..., 1]))
     if forms.bits is not None:
-        bits = forms.bits if forms.bits.shape[-1] == 1 else forms.bits[..., keys]
+        bits = forms.bits
+        if forms.key_block == 1 and bits.shape[-1] != 1:
+            bits = bits[..., keys]
         bits = bits if bits.shape[-2] == 1 else bits[..., rows // WORD, :]
+        if forms.key_block > 1 and bits.shape[-1] != 1:  # after the rows, or every line would get a word for each key
+            keys = torch.arange(keys.start, keys.stop, device=rows.device) if isinstance(keys, slice) else keys
+            bits = bits[..., keys // forms.key_block]
         seen = seen & (bits & (1 << rows % WORD)[:, None]).bool()
     return seen
 
 
 def first(forms: Forms) -> Forms:
     """The first batch row and head, without their axes."""
-    intervals, bits = forms
-    return Forms(
-        None if intervals is None else intervals.flatten(0, -4)[0], None if bits is None else bits.flatten(0, -3)[0]
-    )
+    intervals = None if forms.intervals is None else forms.intervals.flatten(0, -4)[0]
+    return forms._replace(intervals=intervals, bits=None if forms.bits is None else forms.bits.flatten(0, -3)[0])
 
 
 def device(forms: Forms) -> torch.device:
-    return next(x.device for x in forms if x is not None)
+    return next(x.device for x in (forms.intervals, forms.bits) if x is not None)
 
 
 def flatten_batch(forms: Forms, batch: tuple[int, ...]) -> Forms:
     """With one batch axis, of size 1 or of the whole `batch`."""
-    return Forms(_flatten(forms.intervals, batch, inner=4), _flatten(forms.bits, batch, inner=3))
+    intervals, bits = _flatten(forms.intervals, batch, inner=4), _flatten(forms.bits, batch, inner=3)
+    return forms._replace(intervals=intervals, bits=bits)
 
 
 def for_keeping(forms: Forms) -> Forms:
     """Contiguous, and fit to be saved for a backward pass even if made in inference mode."""
-    return Forms(_keep(forms.intervals), _keep(forms.bits))
+    return mapped(_keep, forms)
 
 
 def aliases(forms: Forms) -> Forms:
     """The same memory as new tensor objects, for which no back end has a plan."""
-    return Forms(*[None if x is None else x.detach() for x in forms])
+    return mapped(lambda x: x.detach(), forms)
 
 
 def _flatten(x: Tensor | None, batch: tuple[int, ...], inner: int) -> Tensor | None:
@@ -110,13 +146,24 @@ def _flatten(x: Tensor | None, batch: tuple[int, ...], inner: int) -> Tensor | N
     return (x if shared else x.expand(*batch, *x.shape[-inner:])).flatten(0, -inner - 1)
 
 
-def _keep(x: Tensor | None) -> Tensor | None:
-    if x is None:
-        return None
+def _keep(x: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not x.is_inference():
         return x.contiguous()
     with torch.inference_mode(False):
         return x.clone(memory_format=torch.contiguous_format)
+
+
+def _blocks(forms: Forms) -> tuple[int, int]:
+    """As constants. Dynamo makes a symbol of any integer that has changed."""
+    return operator.index(forms.key_block), operator.index(forms.query_block)
+
+
+def _joined_bits(a: Forms, b: Forms, seq_k: int, union: bool) -> Forms:
+    """In the largest blocks that divide those of both. Bits that are alike for all keys fit any."""
+    key_blocks = [_blocks(x)[0] for x in (a, b) if x.bits is not None and x.bits.shape[-1] != 1] or [1]
+    key_block = math.gcd(key_blocks[0], key_blocks[-1])
+    of_a, of_b = regrouped(a, key_block, seq_k), regrouped(b, key_block, seq_k)
+    return Forms(None, of_a | of_b if union else of_a & of_b, key_block, math.gcd(_blocks(a)[1], _blocks(b)[1]))
 
 
 def _words(forms: Forms, part: slice) -> Tensor:

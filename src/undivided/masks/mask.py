@@ -60,10 +60,10 @@ class Mask:
     def to_dense(self, seq_q: int | None = None, seq_k: int | None = None) -> Tensor:
         """Booleans of shape (batch..., heads, Sq, Sk), True where visible, for a call with p = i + Sk - Sq.
 
-        A length defaults to the one that the mask was built for, or else to the other length.
+        A length defaults to the longest that the mask was built for, or else to the other length.
         """
         site = self._site(seq_q, seq_k)
-        visible = forms.visible(self._forms(site), torch.arange(site.seq_q, device=site.device), slice(None))
+        visible = forms.visible(self._forms(site), torch.arange(site.seq_q, device=site.device), slice(0, site.seq_k))
         return visible.expand(*self._extent.outer, site.seq_q, site.seq_k).contiguous()
 
     def __repr__(self) -> str:
@@ -167,8 +167,8 @@ class Stored(Mask):
         return forms.device(self._stored)
 
     def _copy(self, device: torch.device, non_blocking: bool) -> Mask:
-        copies = [None if x is None else x.to(device, non_blocking=non_blocking) for x in self._stored]
-        return Stored(self._extent._replace(device=device), Forms(*copies))
+        copies = forms.mapped(lambda x: x.to(device, non_blocking=non_blocking), self._stored)
+        return Stored(self._extent._replace(device=device), copies)
 
 
 class _Combined(Mask):
@@ -188,7 +188,7 @@ class _Combined(Mask):
         return expressions.evaluate(
             self._parts,
             lambda mask: mask._forms(site),
-            lambda a, b, union: forms.either(a, b, site.seq_q) if union else forms.both(a, b),
+            lambda a, b, union: forms.either(a, b, site.seq_q, site.seq_k) if union else forms.both(a, b, site.seq_k),
         )
 
     def _device(self) -> torch.device | None:
@@ -215,8 +215,7 @@ def attach(mask: Mask, problem: Problem, batch: tuple[int, ...]) -> Problem:
     sizes, device = problem.sizes(), problem.q.device
     mask._extent.check_call((*batch, sizes.heads), sizes.seq_q, sizes.seq_k, device)
     site = Site(sizes.seq_q, sizes.seq_k, _offset(problem, sizes, batch) if mask._positional else 0, device)
-    intervals, bits = mask._forms(site, None if len(batch) == 1 else batch)
-    return problem._replace(mask_intervals=intervals, mask_bits=bits)
+    return forms.given_to(problem, mask._forms(site, None if len(batch) == 1 else batch))
 
 
 def stored_forms(mask: object) -> tuple[Extent, Forms] | None:
@@ -252,7 +251,7 @@ def _combine(a: Mask, b: object, union: bool) -> Mask:
     parts, extent = expressions.joined(a._expression(), b._expression(), union), a._extent.join(b._extent)
     combined = _Combined(parts, extent, a._positional or b._positional, a._changing() or b._changing())
     # What can be done now is not repeated in each compiled or captured call.
-    if combined._positional or extent.device is None:
+    if combined._positional or extent.device is None or extent.spare_q or extent.spare_k:
         return combined
     if combined._replayed and not _recording(extent.device):  # it follows the replays that write its parts
         return combined
@@ -260,9 +259,9 @@ def _combine(a: Mask, b: object, union: bool) -> Mask:
         return Stored(extent, combined._build(combined._site(None, None)))
     if isinstance(a, Stored) and isinstance(b, Stored):
         if not union:
-            return Stored(extent, forms.both(a._stored, b._stored))
+            return Stored(extent, forms.both(a._stored, b._stored, seq_k=0))
         if a._stored.bits is None and b._stored.bits is None:
-            return Stored(extent, forms.either(a._stored, b._stored, seq_q=0))
+            return Stored(extent, forms.either(a._stored, b._stored, seq_q=0, seq_k=0))
     return combined
 
 

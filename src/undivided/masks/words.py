@@ -29,14 +29,32 @@ def from_booleans(visible: Callable[[slice], Tensor], shape: tuple[int, ...], de
 def from_intervals(intervals: Tensor, words: slice) -> Tensor:
     """Some of the words that (..., Sk, n, 2) hidden intervals stand for."""
     first_row = WORD * torch.arange(words.start, words.stop, device=intervals.device)[:, None, None, None]
-    bounds = (intervals.unsqueeze(-4) - first_row).clamp(min=0)
-    # A shift by the whole width of a word is undefined in compiled code.
-    from_here_on = torch.where(bounds < WORD, torch.full_like(bounds, -1) << (bounds % WORD), 0)
+    from_here_on = _from_bit(intervals.unsqueeze(-4) - first_row)
     each = ~from_here_on[..., 0] | from_here_on[..., 1]
     visible = each[..., 0]
     for index in range(1, each.shape[-1]):
         visible = visible & each[..., index]
     return visible
+
+
+def from_blocks(selection: Tensor, rows: int) -> Tensor:
+    """For booleans of (..., blocks, columns), each of which stands for so many rows."""
+    blocks = selection.shape[-2]
+    if blocks <= 1:
+        return -selection.long()  # all bits alike, so that the row broadcasts
+    first_row = WORD * torch.arange(count(blocks * rows), device=selection.device)
+
+    def share(index: int) -> Tensor:
+        """Of each word's first block, or of a later one."""
+        block = first_row // rows + index
+        start = (block * rows - first_row)[:, None]
+        own_bits = _from_bit(start) & ~_from_bit(start + rows)
+        return torch.where(selection.index_select(-2, block.clamp(max=blocks - 1)), own_bits, 0)
+
+    result, latest_start = share(0), rows - math.gcd(rows, WORD)  # of a word within its first block
+    for index in range(1, (latest_start + WORD - 1) // rows + 1):
+        result = result | share(index)
+    return result
 
 
 def in_pieces(
@@ -53,6 +71,13 @@ def in_pieces(
         words = slice(start, min(start + step, shape[-2]))
         result[..., words, :] = piece(words)
     return result
+
+
+def _from_bit(first: Tensor) -> Tensor:
+    """Words whose bits are set from these on, which may lie outside them."""
+    first = first.clamp(min=0)
+    # A shift by the whole width of a word is undefined in compiled code.
+    return torch.where(first < WORD, torch.full_like(first, -1) << (first % WORD), 0)
 
 
 def _pack(visible: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def attention(problem: Problem) -> Tensor:
     if problem.mask is not None:
         conditions.append(_flat_batch(problem.mask, problem.batch_shape))
     if problem.mask_intervals is not None or problem.mask_bits is not None:
-        conditions.append(forms.visible(forms.Forms(problem.mask_intervals, problem.mask_bits), i[:, 0], slice(None)))
+        conditions.append(forms.visible(forms.of(problem), i[:, 0], slice(0, seq_k)))
     needs_mask = conditions or any(x is not None for x in (problem.bias, problem.alibi_slopes, problem.sinks))
     is_causal = options.right == 0 and not needs_mask and _always(offset == 0)
     if options.right is not None and not is_causal and not _always(offset + options.right >= seq_k - 1):

@@ -18,7 +18,7 @@ def is_prepared(problem: Problem) -> bool:
 
 def visible(problem: Problem, batch: slice, rows: slice, keys: slice) -> Tensor:
     """What the intervals and bits show of a tile."""
-    given = forms.Forms(*(None if x is None else _of(x, batch) for x in (problem.mask_intervals, problem.mask_bits)))
+    given = forms.mapped(lambda x: _of(x, batch), forms.of(problem))
     return forms.visible(given, torch.arange(rows.start, rows.stop, device=problem.q.device), keys)
 
 
@@ -38,7 +38,8 @@ def visible_at(problem: Problem, batch: slice, rows: slice, keys: Tensor) -> Ten
             starts, ends = at(pairs, keys).unbind(-1)
             seen = seen & ((row < starts) | (row >= ends))
     if problem.mask_bits is not None:
-        seen = seen & (at(problem.mask_bits, row // words.WORD, keys) & (1 << row % words.WORD)).bool()
+        bits = at(problem.mask_bits, row // words.WORD, keys // problem.options.mask_key_block)
+        seen = seen & (bits & (1 << row % words.WORD)).bool()
     return seen
 
 
@@ -64,7 +65,8 @@ def key_ranges(
     if problem.mask_bits is not None:
         bits = _of(problem.mask_bits, batch)
         bits = bits if bits.shape[2] == 1 else bits[:, :, rows.start // words.WORD : words.count(rows.stop)]
-        live = live & _chunks(bits.any(-2), False).any(-1)
+        by_key = forms.regrouped(forms.of(problem)._replace(bits=bits.any(-2)), 1, problem.seq_k())
+        live = live & _chunks(by_key, False).any(-1)
 
     start = stop = reach.start
     for chunk in live.flatten(0, 1).any(0).nonzero().flatten().tolist():

@@ -8,10 +8,11 @@ from torch import Tensor
 from undivided.backends.common.batches import Ints
 from undivided.backends.common.broadcasting import steps
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import DROPOUT, MASKS, SCORE_FUNCTIONS, TREES, Spec
+from undivided.core.spec import DROPOUT, MASK_BLOCKS, MASKS, SCORE_FUNCTIONS, TREES, Spec
 from undivided.jit.structs import I32, I64, struct
 
-_WORDS = dict.fromkeys(MASKS, "mask") | dict.fromkeys(DROPOUT, "dropout") | dict.fromkeys(TREES, "tree_mask")
+_WORDS = dict.fromkeys(MASKS | MASK_BLOCKS, "mask") | dict.fromkeys(DROPOUT, "dropout")
+_WORDS |= dict.fromkeys(TREES, "tree_mask")
 _WORDS |= dict.fromkeys(SCORE_FUNCTIONS, "score function") | {"batch_shape": "mask or bias"}
 # Autograd's nodes that only put a view's gradient in its place.
 _VIEWS = frozenset({"SliceBackward0", "SplitBackward0", "SplitWithSizesBackward0", "AliasBackward0"})
