@@ -15,7 +15,7 @@ from undivided.backends.triton import functions, topk
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, INDICES, SCORE_FUNCTIONS, TREES, Spec
+from undivided.core.spec import FIRST_RELEASE, INDICES, MASK_BLOCKS, SCORE_FUNCTIONS, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
@@ -30,7 +30,7 @@ _MOST_PLANNED_PAIRS = 2**38  # a mask's plan takes 12 bytes a block, which then 
 
 
 # Together with indices, only those that `topk` names.
-FEATURES = FIRST_RELEASE | TREES | INDICES | SCORE_FUNCTIONS | {"return_max"}
+FEATURES = FIRST_RELEASE | TREES | INDICES | SCORE_FUNCTIONS | MASK_BLOCKS | {"return_max"}
 
 
 def refusals(spec: Spec) -> Iterator[str]:

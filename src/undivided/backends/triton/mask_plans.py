@@ -34,7 +34,8 @@ class PlannedMask(NamedTuple):
 def planning(spec: Spec, config: Config) -> Config:
     """The kernel that plans a mask for another's tiles."""
     variant, (rows, block, _, _) = config.variant, config.tiles
-    shared = Variant.bare(variant.capability)._replace(bits=variant.bits, intervals=variant.intervals)
+    bare = Variant.bare(variant.capability)
+    shared = bare._replace(bits=variant.bits, intervals=variant.intervals, key_block=variant.key_block)
     # Whether a block is full depends on the padding in its tile, and decides the order in which blocks are summed.
     all_partial = spec.options.deterministic and config.function == "forward"
     return Config("make_plan", shared, Tiles(rows, block, 8, 1), config.by_keys, all_partial=all_partial)

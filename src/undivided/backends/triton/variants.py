@@ -36,6 +36,7 @@ class Variant(NamedTuple):
     tf32: bool = False
     score: ScoreFunction | None = None
     return_max: bool = False
+    key_block: int = 1  # keys for each word of bits
 
     @staticmethod
     def of(spec: Spec, capability: tuple[int, int], intervals: int = 0, v_in_k: bool = False) -> "Variant":
@@ -61,6 +62,7 @@ class Variant(NamedTuple):
             v_in_k=v_in_k,
             score=spec.score,
             return_max=options.return_max,
+            key_block=options.mask_key_block,
         )
 
     @staticmethod

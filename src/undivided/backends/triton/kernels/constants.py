@@ -23,6 +23,7 @@ class Constants:
         values["rows"], values["block"] = config.tiles[:2]
         values["width"], values["width_v"] = variant.widths
         values["tail"], values["tail_v"], values["tail_width"] = *variant.tails, TAIL_WIDTH
+        values["key_block"] = variant.key_block
         values["bias"] = variant.bias is not None
         values["fp32"] = variant.dtype is torch.float32
         values["wgmma"] = variant.capability == (9, 0) and config.tiles.rows >= 64

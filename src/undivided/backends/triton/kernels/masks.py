@@ -51,7 +51,7 @@ def make_plan(mask: "Mask", plan: "MaskPlan", costs: tl.tensor, extent: "Extent"
         visible = pairs
         if c.bits:
             words = of_head(mask.bits, batch, head) + (i // 64).to(tl.int64) * mask.line_stride + i // 32 % 2
-            visible &= tl.load(words + j * mask.key_stride, mask=exists) >> (i % 32)
+            visible &= tl.load(words + j // c.key_block * mask.key_stride, mask=exists) >> (i % 32)
         if c.intervals > 0:
             intervals = of_head(mask.intervals, batch, head) + j.to(tl.int64) * (2 * c.intervals)
             for n in range(c.intervals):

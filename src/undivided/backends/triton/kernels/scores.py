@@ -105,7 +105,7 @@ def _words(key: tl.tensor, first_query: tl.tensor, head: Head, call: "Call", c: 
     word = first_query // 32 + tl.arange(0, count)
     line = tl.minimum(word >> 1, (call.batch.seq_q - 1) // 64).to(tl.int64)
     starts = head.bits + line * call.mask.line_stride + (word & 1)
-    words = tl.load((starts[None, :] if c.by_keys else starts[:, None]) + key * call.mask.key_stride)
+    words = tl.load((starts[None, :] if c.by_keys else starts[:, None]) + key // c.key_block * call.mask.key_stride)
     if c.by_keys:
         spread = tl.broadcast_to(words[:, :, None], (c.rows, count, queries // count))
     else:
