@@ -20,11 +20,11 @@ from undivided.backends.hopper.topk.backward import TopkBackwardPass
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
-from undivided.core.spec import FIRST_RELEASE, INDICES, SCORE_FUNCTIONS, TREES, Spec
+from undivided.core.spec import FIRST_RELEASE, INDICES, MASK_BLOCKS, SCORE_FUNCTIONS, TREES, Spec
 
 __all__ = ["FEATURES", "plan", "refusals", "size_refusals"]
 
-FEATURES = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | {"return_max"}
+FEATURES = FIRST_RELEASE | TREES | SCORE_FUNCTIONS | INDICES | MASK_BLOCKS | {"return_max"}
 
 _DTYPES = (torch.bfloat16, torch.float16, FP8)
 

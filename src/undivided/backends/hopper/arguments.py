@@ -46,7 +46,7 @@ class BatchIndex:
 @struct
 class Mask:
     intervals: Annotated[PerHead, "PerHead<const int2>"]  # (keys, intervals_per_key) starts and ends
-    bits: Annotated[PerHead, "PerHead<const uint2>"]  # (cells of queries, keys) words of 64 queries
+    bits: Annotated[PerHead, "PerHead<const uint2>"]  # (cells of queries, blocks of keys) words of 64 queries
     cell_stride: I64
     key_stride: I32
     intervals_per_key: I32

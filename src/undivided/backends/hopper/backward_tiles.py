@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from undivided.backends.hopper import launch, shared_memory
+from undivided.backends.hopper import block_tiles, launch, shared_memory
 from undivided.backends.hopper.configs import Backward, Config, PrePost, SumParts, round_up
 from undivided.backends.hopper.variants import DTYPE_NAMES, bias_bits, block_widths, constants, may_pair, of_pair
 from undivided.core.problem import Problem
@@ -62,8 +62,9 @@ def _fused(spec: Spec, buffering: list[_Buffers]) -> tuple[Backward, ...]:
 
 
 def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
-    fitting = functools.partial(_fitting, spec, block_widths(spec, widest))
-    for_dq = next(fitting(want_dqk=True))
+    of_keys, of_queries = (block_widths(spec, min(widest, block_tiles.widest_block(spec, x))) for x in (False, True))
+    fitting = functools.partial(_fitting, spec, of_queries)
+    for_dq = next(_fitting(spec, of_keys, want_dqk=True))
     if together := next(fitting(by_keys=True, want_dqk=True, want_dv=True), None):
         return for_dq, together
     return for_dq, next(fitting(by_keys=True, want_dqk=True)), next(fitting(by_keys=True, want_dv=True))

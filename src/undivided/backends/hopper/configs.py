@@ -22,6 +22,7 @@ def round_up(x: int, step: int) -> int:
 class Config:
     file: ClassVar[str]
 
+    mask_key_block: int = 1  # keys for each word of a mask's bits
     dtype: str = "bf16"
     paired: bool = False  # two CTAs take each tile, and the head sizes are those of their halves
     # Makes a wait that would never end trap.

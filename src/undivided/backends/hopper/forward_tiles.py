@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from undivided.backends.hopper import shared_memory
+from undivided.backends.hopper import block_tiles, shared_memory
 from undivided.backends.hopper.configs import GROUP_ROWS, Forward, round_up
 from undivided.backends.hopper.size_classes import PROMPT_KEYS, THREE_GROUPS, TWO_GROUPS, SizeClass, third_group
 from undivided.backends.hopper.variants import WIDEST_HEAD, block_widths, constants, may_pair, needs_pair, of_pair
@@ -51,6 +51,7 @@ def choose(spec: Spec, sizes: SizeClass, widest_block: int = 128) -> Forward:
         constants(spec) | {"return_max": spec.options.return_max, "indexed": spec.indexed},
         max(spec.dim, spec.dim_v),
     )
+    widest_block = min(widest_block, block_tiles.widest_block(spec))
     if spec.fp8_q:
         fields["dim"] = round_up(spec.dim, 32)
     if sizes.pack_gqa:
@@ -98,7 +99,7 @@ def _buffering(spec: Spec, fields: dict[str, Any]) -> list[_Buffers]:
     if fields.get("split") and not spec.biased:
         is_streamed = block_q == GROUP_ROWS or fields["reads_once"]
         return _TWO_STAGES if is_streamed and not fields["gathers"] else _SPLIT_BUFFERING
-    is_narrow = max(spec.dim, spec.dim_v) <= 64 or block_q == THREE_GROUPS
+    is_narrow = max(spec.dim, spec.dim_v) <= 64 or block_q == THREE_GROUPS or block_tiles.widest_block(spec) == 64
     deep, *others = _BIAS_BUFFERING if spec.biased else _BUFFERING
     return [deep, *others] if is_narrow or (block_q == GROUP_ROWS and not spec.biased) else others
 

@@ -34,13 +34,13 @@ def kernels(spec: Spec, sizes: Sizes) -> list[configs.Config]:
     if not spec.masked:
         return []
     of_booleans = [configs.MaskBits(aligned=aligned) for aligned in (False, True)] if "mask" in spec.given else []
-    return [*of_booleans, *_planning(sizes.seq_q, sizes.seq_k)]
+    return [*of_booleans, *_planning(sizes.seq_q, sizes.seq_k, spec.options.mask_key_block)]
 
 
-def _planning(seq_q: int, seq_k: int) -> list[configs.MaskPlan]:
-    if max(seq_q, seq_k) <= _CELL * _WORD:
-        return [configs.MaskPlan(classify=True, sort=True)]
-    return [configs.MaskPlan(classify=True, sort=False), configs.MaskPlan(classify=False, sort=True)]
+def _planning(seq_q: int, seq_k: int, key_block: int) -> list[configs.MaskPlan]:
+    is_one_launch = max(seq_q, seq_k) <= _CELL * _WORD
+    first = configs.MaskPlan(classify=True, sort=is_one_launch, mask_key_block=key_block)
+    return [first] if is_one_launch else [first, configs.MaskPlan(classify=False, sort=True)]
 
 
 class MaskPlanner:
@@ -56,8 +56,7 @@ class MaskPlanner:
     def __call__(self, problem: Problem, sizes: Sizes) -> PlannedMask:
         if problem.mask is not None:
             return self._of_booleans(problem.mask, problem.batch_shape, sizes)
-        intervals, bits = problem.mask_intervals, problem.mask_bits
-        return kept(problem, sizes, __name__, lambda: self._of_forms(intervals, bits, sizes))
+        return kept(problem, sizes, __name__, lambda: self._of_forms(problem, sizes))
 
     def _of_booleans(self, flags: Tensor, batch_shape: tuple[int, ...] | None, sizes: Sizes) -> PlannedMask:
         table = None
@@ -75,10 +74,11 @@ class MaskPlanner:
         self._make_bits(self._bit_blocks, self._machine.stream)
         return self._planned(memory, table)
 
-    def _of_forms(self, intervals: Tensor | None, bits: Tensor | None, sizes: Sizes) -> PlannedMask:
+    def _of_forms(self, problem: Problem, sizes: Sizes) -> PlannedMask:
+        intervals, bits = problem.mask_intervals, problem.mask_bits
         point_at_forms(self._plan.mask, intervals, bits)
         batch, heads = (max(x.shape[axis] for x in (intervals, bits) if x is not None) for axis in (0, 1))
-        self._resize_plans(batch, heads, sizes)
+        self._resize_plans(batch, heads, sizes, problem.options.mask_key_block)
         return self._planned(self._machine.empty((self._plan_entries,), (1,), torch.int64), None)
 
     def _planned(self, memory: Tensor, table: Tensor | None) -> PlannedMask:
@@ -105,7 +105,7 @@ class MaskPlanner:
         _lay_out_bits(self._plan.mask, of_bits)
         self._resize_plans(batch, heads, sizes)
 
-    def _resize_plans(self, batch: int, heads: int, sizes: Sizes) -> None:
+    def _resize_plans(self, batch: int, heads: int, sizes: Sizes, key_block: int = 1) -> None:
         plan, seq_q, seq_k = self._plan, sizes.seq_q, sizes.seq_k
         plan.heads, plan.seq_q, plan.seq_k = heads, seq_q, seq_k
         plan.by_keys.words = query_words = -(-seq_q // (_CELL * _WORD))
@@ -120,7 +120,7 @@ class MaskPlanner:
             self._plan_entries += batch * heads * entries
         self._planning = [
             (self._bound(config), batch * heads * (query_words * key_words if config.classify else 2))
-            for config in _planning(seq_q, seq_k)
+            for config in _planning(seq_q, seq_k, key_block)
         ]
 
 

@@ -64,6 +64,10 @@ SHORT: list[dict[str, Any]] = [
     {"bias_dtype": torch.bfloat16},
     {"mask_bits": True, "dropout": 0.1},
 ]
+BLOCK_MASKS: list[dict[str, Any]] = [
+    {"mask_bits": True, "mask_query_block": queries, "mask_key_block": keys, "deterministic": keys == 24}
+    for queries, keys in ((64, 64), (128, 64), (128, 128), (40, 24))
+]
 SERVING: list[dict[str, Any]] = [
     {},
     {"queries": 300, "group": 7, "page": 16, "cu_seqlens_q": True, **_SCORE_OPTIONS, "dropout": 0.0},
@@ -122,8 +126,11 @@ def every_config() -> Iterator[Config]:
         yield from serving_configs(dim, dim_v, queries=8192, dtype=FP8, kv_dtype=FP8, sinks=dim == 48)
     for (shares, page), dtype in itertools.product(((True, 64), (True, 1), (False, 0)), (torch.bfloat16, FP8)):
         yield from serving_configs(576, 512, group=16, page=page, v_in_k=shares, kv_dtype=dtype)
-    masked = _spec(64, 64, {"mask": True})
-    for length in (1, 2**16):
+    for dim, fields in itertools.product((64, 128), BLOCK_MASKS):
+        yield from training_configs(dim, dim, **fields)
+    yield from serving_configs(128, 128, page=16, **BLOCK_MASKS[0])
+    for fields, length in itertools.product(({"mask": True}, BLOCK_MASKS[0], BLOCK_MASKS[-1]), (1, 2**16)):
+        masked = _spec(64, 64, fields)
         yield from mask_plans.kernels(masked, _sizes(masked, length, length))
     for dtype in variants.DTYPE_NAMES:
         for module, cache_dtype in itertools.product((appends, rotated_appends), (dtype, FP8)):

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from undivided.backends.hopper import block_tiles
 from undivided.backends.hopper.configs import GROUP_ROWS
 from undivided.backends.hopper.variants import bias_bits, needs_pair
 from undivided.core.problem import Sizes
@@ -81,6 +82,8 @@ def size_class(
             reads_once = longest <= 2 * span and 2 * pack_gqa >= sizes.heads // sizes.kv_heads
             return SizeClass(page, v_in_k, pack_gqa, True, 0, height, reads_once)
 
+    if block_tiles.has_low_tiles(spec):
+        return SizeClass(page, v_in_k, 1, height=GROUP_ROWS)
     most_keys = PROMPT_KEYS if seq_k <= PROMPT_KEYS else _FEW_KEYS if seq_k <= _FEW_KEYS else 0
     is_tall = _third_group_pays(spec, seq_q, seq_k, sequences * sizes.heads, sms)
     return SizeClass(page, v_in_k, 0, False, most_keys, THREE_GROUPS if is_tall else TWO_GROUPS)

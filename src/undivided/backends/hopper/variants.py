@@ -56,6 +56,7 @@ def constants(spec: Spec) -> dict[str, Any]:
         "dtype": DTYPE_NAMES[spec.out_dtype],
         "dim": round_up(spec.dim, 16),
         "dim_v": round_up(spec.dim_v, 16),
+        "mask_key_block": spec.options.mask_key_block,
         "bias_bits": bias_bits(spec),
         "softcap": spec.options.softcap is not None,
         "precise_tanh": (spec.options.softcap or 0) >= _HUGE_SCORE,

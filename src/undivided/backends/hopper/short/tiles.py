@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
 def serves(spec: Spec) -> bool:
     """Under `deterministic`, the kernel must not depend on the lengths of other sequences."""
     others = spec.paged or spec.fp8_cache or spec.tree or spec.options.deterministic
-    others = others or spec.score is not None or spec.options.return_max
+    others = others or spec.score is not None or spec.options.return_max or spec.options.mask_key_block > 1
     return not others and max(spec.dim, spec.dim_v) <= _WIDEST_HEAD
 
 

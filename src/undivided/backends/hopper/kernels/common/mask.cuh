@@ -1,8 +1,11 @@
 // A caller's mask, as masked intervals of queries for each key, as a bit for each pair, or as both, and its plan.
+// A word of bits stands for MASK_KEY_BLOCK keys.
 #pragma once
 #include "common/ptx.cuh"
 
 constexpr int CELL = 64;  // the plan says of each cell of 64 x 64 pairs whether any is visible, and whether all are
+
+DEVICE int key_block_of(int key) { return MASK_KEY_BLOCK == 1 ? key : u32(key) / MASK_KEY_BLOCK; }
 
 // The first two axes of a tensor that broadcasts over (batch, heads). Strides count T's.
 template <class T> struct PerHead {
@@ -14,6 +17,9 @@ template <class T> struct PerHead {
 struct Mask {
   FIELDS(Mask)
 
+  // Whether any key of a cell speaks for all of them.
+  DEVICE bool has_alike_keys() const { return MASK_KEY_BLOCK % CELL == 0 && intervals_per_key == 0; }
+
   // For each of some keys, a bit for each query from `first_query` on. A word's bits are valid only up to the next
   // query that is a multiple of 32. Keys and queries beyond the tensors' ends get any answer.
   template <int KEYS, int WORDS>
@@ -23,7 +29,7 @@ struct Mask {
     if (bits.data) {
       UNROLL for (int i = 0; i < KEYS * WORDS; ++i) {
         u32 query = min(first_query + i % WORDS * 32, seq_q - 1);
-        int key = min(keys[i / WORDS], seq_k - 1);
+        int key = key_block_of(min(keys[i / WORDS], seq_k - 1));
         const uint2* word = bits.of(batch, head) + query / CELL * cell_stride + key * key_stride;
         visible[i / WORDS][i % WORDS] = __ldca(&word->x + query / 32 % 2) >> (first_query & 31);
       }
@@ -46,7 +52,8 @@ struct Mask {
     int keys = min(KEYS, seq_k - first_key);
     int own = PER_SECTOR * lane_index();
     if (bits.data) {
-      const uint2* words = bits.of(queries.batch, queries.head) + (first_key + min(own, keys - 1)) * key_stride;
+      const uint2* words =
+          bits.of(queries.batch, queries.head) + key_block_of(first_key + min(own, keys - 1)) * key_stride;
       UNROLL for (int query = 0; query < QUERIES; query += CELL)
         warm_sector(words + u32(min(queries.row + query, seq_q - 1)) / CELL * cell_stride, scratch);
     }
@@ -59,6 +66,10 @@ struct Mask {
 // For tiles of queries, or of keys. A line is 64 of those, and has a bit for each cell along the other axis.
 struct MaskPlan {
   FIELDS(MaskPlan)
+
+  DEVICE uint2 word_of_line(int batch, int head, int line, int index) const {
+    return cells.of(batch, head)[i64(line) * words + index];
+  }
 
   // Of a whole tile.
   DEVICE uint2 word(int batch, int head, int tile, int index) const {

@@ -88,6 +88,14 @@ template <int WIDTH, bool BY_KEYS> class MaskBits {
       }
     } else if constexpr (PACK_GQA > 1) {
       read_for_packed_heads(mask, rows, first_column, seq_q, seq_k);
+    } else if (MASK_KEY_BLOCK % CELL == 0 && mask.has_alike_keys()) {
+      // A row sees all of a cell or none of it, so the lanes have nothing to trade. A byte belongs to one half.
+      constexpr int WORDS = (WIDTH + 63) / 64;
+      int keys[WORDS];
+      UNROLL for (int i = 0; i < WORDS; ++i) keys[i] = first_column + i * CELL;
+      u32 visible[WORDS][1];
+      mask.read(visible, rows.batch, rows.head, keys, rows.row + warp_row(), seq_q, seq_k);
+      UNROLL for (int i = 0; i < WORDS; ++i) words[i] = (visible[i][0] >> lane_index() / 4 & 0x101) * 0x00ff00ffu;
     } else {
       // Each lane reads the warp's 16 queries of two neighbouring keys, and hands them to the lanes that hold those.
       constexpr int WORDS = (WIDTH + 63) / 64;

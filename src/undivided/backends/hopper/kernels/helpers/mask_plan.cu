@@ -24,6 +24,19 @@ DEVICE void classify(const Arguments& arguments) {
   int cells = min(ceil_div(arguments.seq_q, CELL) - int(query_word) * WARP, WARP);
   if (key_cell * CELL >= arguments.seq_k) cells = 0;
   u32 any = 0, gaps = 0;
+  if (MASK_KEY_BLOCK % CELL == 0 && arguments.mask.has_alike_keys()) {
+    // One key is enough, so each lane takes a cell of queries, and the loop below has none left.
+    int first_query = (query_word * WARP + lane_index()) * CELL;
+    int first_key[1] = {key_cell * CELL};
+    u32 visible[1][2];
+    arguments.mask.read(visible, batch, head, first_key, first_query, arguments.seq_q, arguments.seq_k);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      u32 real = int(lane_index()) < cells ? low_bits(arguments.seq_q - first_query - i * 32) : 0;
+      any |= u32((visible[0][i] & real) != 0) << lane_index();
+      gaps |= u32((~visible[0][i] & real) != 0) << lane_index();
+    }
+    cells = 0;
+  }
   _Pragma("unroll 4") for (int cell = 0; cell < cells; ++cell) {
     int first_query = (query_word * WARP + cell) * CELL;
     u32 visible[2][2];

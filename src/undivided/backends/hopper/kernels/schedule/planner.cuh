@@ -86,6 +86,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
   // transposed values or pages.
   static constexpr bool WHOLE_BLOCKS = MASKED || BIAS_BITS || FP8_MMA;
   static constexpr int PLAN_ROWS = 2 * CELL;  // of a tile of a mask's plan, within one of which a listed tile lies
+  static constexpr bool OWN_LINE = MASK_KEY_BLOCK > 1 && ROWS == CELL;  // and skips what only its neighbour sees
   static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : WHOLE_BLOCKS ? WIDTH : PIECE ? PIECE : 1;
 
   const Call& call;
@@ -238,7 +239,8 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
   DEVICE uint2 grains(const Tile& tile, int word, int first, int end) const {
     if (32 * word + 32 <= first || 32 * word >= end) return {0, 0};
     int head = BY_KEYS ? tile.columns.head : tile.rows.head;
-    uint2 cells = call.mask_plan.word(tile.mask_batch, head, tile.row / PLAN_ROWS, word);
+    uint2 cells = OWN_LINE ? call.mask_plan.word_of_line(tile.mask_batch, head, tile.row / CELL, word)
+                           : call.mask_plan.word(tile.mask_batch, head, tile.row / PLAN_ROWS, word);
     if (CELLS_PER_GRAIN == 2) cells = {(cells.x | cells.x >> 1) & 0x55555555, cells.y & cells.y >> 1};
     return {cells.x & low_bits(end - 32 * word) & ~low_bits(first - 32 * word), cells.y};
   }
