@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import undivided as ud
+from undivided.cli.bench import patterns
 from undivided.cli.bench.cases import Case, Inputs, draw, paginate, without_option
 from undivided.cli.bench.score_functions import FUNCTIONS, RELATIVE
 from undivided.cli.bench.steps import Step, is_hopper, packing, step_of, views
@@ -45,6 +46,12 @@ def attention(case: Case, inputs: Inputs, form: Form = prepared, **options: Any)
     if case.option == "return_max":  # the call's one result is a pair
         return replace(step, restore=lambda results: [*step.restore([results[0][0]]), results[0][1]])
     return step
+
+
+def blocks(case: Case, inputs: Inputs) -> Step:
+    size = patterns.BLOCK_SIZES[case.mask]
+    mask = ud.masks.blocks(patterns.selection(case.seq, size, inputs.q.device), size)
+    return attention(case, inputs, lambda _: {"mask": mask})
 
 
 def from_scratch(case: Case, inputs: Inputs) -> Step:

@@ -9,9 +9,14 @@ Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch entry
 
 DOCUMENT_ENDS = (0.04, 0.23, 0.25, 0.41, 0.72, 0.79, 0.93)  # uneven, and off the edges of tiles
 PROMPT_SHARE = 0.3
+BLOCK_SIZES = {"blocks-64": 64, "blocks-128": 128}
+BLOCK_SHARE = 1 / 8
 
 
 def predicate(name: str, batch: int, seq: int, device: torch.device) -> Predicate:
+    if size := BLOCK_SIZES.get(name):
+        chosen = selection(seq, size, device)
+        return lambda b, h, i, j: chosen[i // size, j // size]
     ids, lengths = document_ids(seq, device), padded_lengths(batch, seq, device)
     shared, left, near, first = prompt(seq), window(seq), reach(seq), global_tokens(seq)
     predicates: dict[str, Predicate] = {
@@ -30,6 +35,13 @@ def dense(name: str, batch: int, seq: int, device: torch.device) -> Tensor:
     """(batch, 1, seq, seq), with size 1 on the axes that the pattern does not depend on."""
     b, h, i, j = torch.meshgrid(*(torch.arange(size, device=device) for size in (batch, 1, seq, seq)), indexing="ij")
     return predicate(name, batch, seq, device)(b[:, :, :1, :1], h[:1, :, :1, :1], i[:1, :, :, :1], j[:1, :, :1])
+
+
+def selection(seq: int, size: int, device: torch.device) -> Tensor:
+    """Random blocks and the diagonal, the same in every call and on every device."""
+    count = -(-seq // size)
+    drawn = torch.rand(count, count, generator=torch.Generator().manual_seed(0))
+    return (drawn < BLOCK_SHARE).fill_diagonal_(True).to(device)
 
 
 def window(seq: int) -> int:

@@ -22,6 +22,7 @@ from undivided.cli.bench.score_functions import FUNCTIONS
 from undivided.cli.bench.steps import Contender, Scope, Step, UnavailableError, is_hopper, packing, step_of
 
 FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")  # the full package, then the forward-only wheel
+_FLEX_BLOCK = 128
 
 
 def sdpa(case: Case, inputs: Inputs, kernel: SDPBackend | None = None) -> Step:
@@ -137,7 +138,12 @@ def flex(case: Case, inputs: Inputs, tuned: bool = False) -> Step:
     if case.mask or case.causal:
         device, masks = inputs.q.device, 1 if inputs.mask is None else len(inputs.mask)
         visible = patterns.predicate(case.mask or "triangle", case.batch, case.seq, device)
-        options["block_mask"] = create_block_mask(visible, masks, None, case.seq, case.seq, device)
+        size = patterns.BLOCK_SIZES.get(case.mask, _FLEX_BLOCK)
+        if size < _FLEX_BLOCK and case.backward:
+            raise UnavailableError(f"has no backward for blocks of {size}")
+        options["block_mask"] = create_block_mask(visible, masks, None, case.seq, case.seq, device, BLOCK_SIZE=size)
+        if size < _FLEX_BLOCK:  # its tiles must divide the blocks
+            options["kernel_options"] = {"BLOCK_M": size, "BLOCK_N": size}
     if case.score:
         options["score_mod"] = _score_mod(case.score, *inputs.score_tensors)
     if (bias := inputs.bias) is not None:

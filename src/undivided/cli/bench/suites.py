@@ -135,6 +135,7 @@ SMALL = [
     for causal in (False, True)
 ]
 LONG = _plain(2, 8192, 16, 128)
+BLOCKS = [replace(_plain(1, TOKENS, 12, 128), mask=mask) for mask in ("blocks-64", "blocks-128")]
 BIASED = [replace(_plain(8, 2048, 16, dim), bias="fixed") for dim in (64, 128)]
 BIASED += [replace(case, bias=bias) for case in _backward(BIASED) for bias in ("fixed", "learned")]
 SCORE_OPTIONS = [
@@ -237,6 +238,11 @@ SUITES: dict[str, AnySuite] = {
         "Our general masks against dedicated kernels",
         _masked("documents", "window"),
         _ours_and("cudnn", "fa4", "fa3", "fa2", "efficient", "flex"),
+    ),
+    "blocks": Suite(
+        "An eighth of the blocks, as in video models",
+        _both_passes(BLOCKS),
+        {"undivided": ours.blocks, "flex": PEERS["flex"]},
     ),
     "bias": Suite("A dense bias", BIASED, GENERAL),
     "mask-forms/intervals": Suite(
