@@ -139,7 +139,12 @@ def _automatic(problem: Problem) -> str:
     """The vendor's kernels are tuned for each card, but for plain calls: they skip no block of a mask."""
     if problem.q.is_cpu:
         return _CPU_ORDER
-    if problem.options.score or problem.options.return_max or problem.indices is not None:
+    if (
+        problem.options.score
+        or problem.options.return_max
+        or problem.indices is not None
+        or problem.options.mask_key_block > 1
+    ):
         return "blockwise"  # the kernels for these have not run on a GPU yet
     per_score = problem.bias, problem.mask, problem.mask_intervals, problem.mask_bits
     return _PLAIN_ORDER if all(tensor is None for tensor in per_score) else _MASKED_ORDER

@@ -16,6 +16,9 @@ from undivided.backends.common.expressions import lowering
 from undivided.backends.triton import arguments
 from undivided.backends.triton.configs import Config
 from undivided.backends.triton.kernels import backward, forward, masks, trees
+from undivided.backends.triton.topk import arguments as topk_arguments
+from undivided.backends.triton.topk.kernels.backward import topk_backward
+from undivided.backends.triton.topk.kernels.forward import topk_forward
 from undivided.backends.triton.variants import Variant
 from undivided.jit.structs import Field
 
@@ -27,6 +30,8 @@ KERNELS: dict[str, tuple[Any, Any]] = {
     "make_bits": (masks.make_bits, arguments.MaskBitsArguments),
     "make_plan": (masks.make_plan, arguments.MaskPlanArguments),
     "make_depths": (trees.make_depths, arguments.DepthsArguments),
+    "topk_forward": (topk_forward, topk_arguments.ForwardArguments),
+    "topk_backward": (topk_backward, topk_arguments.BackwardArguments),
 }
 _TYPES = {
     torch.float16: "fp16",

@@ -11,6 +11,7 @@ from undivided.backends.common.batches import Batch
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import launch
 from undivided.backends.hopper.arguments import ListBounds, ListTable, Pages
+from undivided.backends.hopper.configs import round_up
 from undivided.backends.hopper.topk.arguments import CompactArguments
 from undivided.backends.hopper.topk.configs import Compact
 from undivided.core.problem import Problem, Sizes
@@ -30,7 +31,10 @@ def refusals(spec: Spec) -> Iterator[str]:
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
     assert problem.indices is not None
     rows, queries = sizes.kv_batch * sizes.kv_rows * sizes.kv_heads, sizes.batch * sizes.seq_q
-    if max(rows, queries * sizes.heads, topk.places(problem, sizes)) > 2**29:
+    keys = problem.indices.shape[-1] * round_up(
+        topk.span(problem, sizes), math.gcd(problem.options.index_block, _LONGEST_PIECE)
+    )
+    if max(rows, queries * sizes.heads, keys) > 2**29:
         yield "takes indices for at most 2^29 rows of q, as many of k, and as many keys in a list"
 
 
@@ -51,7 +55,10 @@ def kernel(spec: Spec, pieces: int) -> Compact:
 
 
 class ListWriter:
-    """Fills a main kernel's `table`. That kernel's `batch` is complete before each call."""
+    """Fills a main kernel's `table`. That kernel's `batch` is complete before each call.
+
+    Its `seq_k` becomes the keys in a row of the table, by which the planner judges the length of a tile.
+    """
 
     def __init__(
         self, spec: Spec, machine: Machine, table: ListTable, batch: Batch, pages: Pages | None = None
@@ -68,7 +75,7 @@ class ListWriter:
         table.piece, table.width, table.kv_rows = piece(spec, sizes), width(spec, problem, sizes), sizes.kv_rows
         table.queries, table.has_heads = sizes.batch * sizes.seq_q, heads > 1
         self.shape = heads, table.queries * table.width
-        self._count = heads * table.queries
+        self._count, self._seq_k, self._batch.seq_k = heads * table.queries, sizes.seq_k, table.width * table.piece
         self._launch = self._bound(kernel(spec, table.width))
 
     def __call__(self, problem: Problem) -> Tensor:
@@ -79,6 +86,7 @@ class ListWriter:
         table.bounds = start = workspace.data_ptr()
         table.pieces, self._lists.words = start + 4 * count * _BOUNDS_WORDS, problem.indices.data_ptr()
         arguments.table, arguments.batch = table, self._batch
+        arguments.batch.seq_k = self._seq_k
         if self._pages is not None:
             arguments.pages = self._pages
         self._launch(count, self._machine.stream)

@@ -70,13 +70,13 @@ def forward(
     if c.tree:
         nodes = look_up_nodes(tree, sequence, i, call.batch)
         seen, seen_by_all = narrow_reach(seen, seen_by_all, nodes)
-    wanted = _chunk_of(covering(seen, c), chunk, tl.where(split, splits.chunks, 1), splits.least_blocks)
+    wanted = chunk_of(covering(seen, c), chunk, tl.where(split, splits.chunks, 1), splits.least_blocks)
     blocks = list_blocks(wanted, seen_by_all, call.mask, plan, sequence, first_head, tile, c)
     window = seen_by(sequence, i[:, None], i[:, None], c)
 
     factor = call.scoring.factor
     if c.fp8:
-        factor = _descale(descale.q, sequence, kv_head) * _descale(descale.k, sequence, kv_head) * factor
+        factor = descale_of(descale.q, sequence, kv_head) * descale_of(descale.k, sequence, kv_head) * factor
     head = look_up(call, sequence, first_head, heads[:, None], factor, c)
     exponent = call.scoring.unit * LOG2_E
     q_rows = address(call.q, sequence.batch, sequence.queries.first + i, heads)
@@ -126,7 +126,7 @@ def forward(
                 new_max = maximum(row_max, row_maxima(scores, 1))
             else:
                 new_max = tl.maximum(row_max, tl.max(scores, 1))
-            base = _finite(new_max)
+            base = finite_or_zero(new_max)
             weights = tl.exp2((scores - base[:, None]) * exponent)
             shrink = tl.exp2((row_max - base) * exponent)
             row_max, total = new_max, tl.fma(total, shrink, tl.sum(weights, 1))
@@ -139,9 +139,9 @@ def forward(
                 out_tail = add_product(out_tail, shrink, weights, (operand(v_tail, dtype, c),), c)
 
     if c.fp8:
-        out *= _descale(descale.v, sequence, kv_head)
+        out *= descale_of(descale.v, sequence, kv_head)
         if c.tail_v:
-            out_tail *= _descale(descale.v, sequence, kv_head)
+            out_tail *= descale_of(descale.v, sequence, kv_head)
     for_merge = split & (i < sequence.queries.end)
     if split:
         slots = _first_slot(sequence, i, heads, call, splits) + chunk
@@ -151,7 +151,7 @@ def forward(
         store_pairs(splits.stats, slots, row_max, total, for_merge)
     if chunk == 0:
         unsplit = (i < sequence.queries.size) & ~for_merge
-        _finish(out, out_tail, row_max, total, i, heads, unsplit, sequence, call, lse, c)
+        finish_rows(out, out_tail, row_max, total, i, heads, unsplit, sequence, call, lse, c)
 
 
 @triton.jit
@@ -167,14 +167,14 @@ def merge(call: "Call", lse: tl.tensor, splits: "Splits", c: tl.constexpr) -> No
         totals = tl.load(splits.stats + 2 * slots + 1, mask=used, other=0.0)
         outs = load_rows(splits.outs + slots * c.chunk_width, used, c.width_v, c.width_v)
         row_max = row_maxima(maxima, 0, True) if c.return_max else tl.max(maxima, 0, keep_dims=True)
-        shrink = tl.exp2((maxima - _finite(row_max)) * (call.scoring.unit * LOG2_E))
+        shrink = tl.exp2((maxima - finite_or_zero(row_max)) * (call.scoring.unit * LOG2_E))
         out, total = tl.sum(outs * shrink[:, None], 0, keep_dims=True), tl.sum(totals * shrink, 0, keep_dims=True)
         out_tail = None
         if c.tail_v:
             tails = load_rows(splits.outs + slots * c.chunk_width + c.width_v, used, c.tail_width, c.tail_width)
             out_tail = tl.sum(tails * shrink[:, None], 0, keep_dims=True)
         row = tl.arange(0, 1)
-        _finish(out, out_tail, row_max, total, i + row, head + row, row == 0, sequence, call, lse, c)
+        finish_rows(out, out_tail, row_max, total, i + row, head + row, row == 0, sequence, call, lse, c)
 
 
 @triton.jit
@@ -194,7 +194,7 @@ def _locate_chunk(
 
 
 @triton.jit
-def _finish(
+def finish_rows(
     out: tl.tensor,
     out_tail: tl.tensor,
     row_max: tl.tensor,
@@ -231,7 +231,7 @@ def _finish(
     tl.store(lse + index, log_sum, mask=wanted & given(lse))
     if c.return_max:
         tl.store(call.stats + 3 * index + 2, tl.where(fully_masked, -INFINITY, row_max * scoring.unit), mask=wanted)
-    row_max, shift = tl.where(fully_masked, 0.0, _finite(row_max)), tl.where(fully_masked, INFINITY, shift)
+    row_max, shift = tl.where(fully_masked, 0.0, finite_or_zero(row_max)), tl.where(fully_masked, INFINITY, shift)
     if c.bf16x6 or c.tf32:  # `Call.stats` says what the sign is for
         bits = tl.abs(shift).to(tl.uint32, bitcast=True)
         shift = (bits | 0x80000000 if c.tf32 else bits).to(tl.float32, bitcast=True)
@@ -240,12 +240,12 @@ def _finish(
 
 
 @triton.jit
-def _finite(row_max: tl.tensor) -> tl.tensor:
+def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
     return tl.where(row_max == -INFINITY, 0.0, row_max)
 
 
 @triton.jit
-def _descale(factors: "PerHead", sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
+def descale_of(factors: "PerHead", sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
     return tl.load(of_head(factors, sequence.number, kv_head), mask=given(factors.data), other=1.0)
 
 
@@ -255,7 +255,7 @@ def _is_split(sequence: Sequence, splits: "Splits") -> tl.tensor:
 
 
 @triton.jit
-def _chunk_of(blocks: Range, chunk: tl.tensor, chunks: tl.tensor, least: tl.tensor) -> Range:
+def chunk_of(blocks: Range, chunk: tl.tensor, chunks: tl.tensor, least: tl.tensor) -> Range:
     size = tl.maximum((blocks.end - blocks.start + chunks - 1) // chunks, least)
     start = tl.minimum(blocks.start + chunk * size, blocks.end)
     return Range(start, tl.minimum(start + size, blocks.end))

@@ -33,7 +33,7 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def _boundary(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, batch: "Batch") -> tl.tensor:
+def boundary_of(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, batch: "Batch") -> tl.tensor:
     """A packed batch has two more sequences, -1 and `sequences`: the rows before its first offset and past its last."""
     inside = (number >= 0) & (number <= batch.sequences)
     return clamp(tl.load(offsets + number, mask=given(offsets) & inside, other=tl.where(number < 0, 0, rows)), 0, rows)
@@ -43,8 +43,8 @@ def _boundary(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, batch: "Ba
 def _span(
     offsets: tl.tensor, starts: tl.tensor, lengths: tl.tensor, number: tl.tensor, rows: tl.tensor, batch: "Batch"
 ) -> Span:
-    first = tl.where(given(offsets), _boundary(offsets, number, rows, batch), 0)
-    size = tl.maximum(_boundary(offsets, number + 1, rows, batch) - first, 0)
+    first = tl.where(given(offsets), boundary_of(offsets, number, rows, batch), 0)
+    size = tl.maximum(boundary_of(offsets, number + 1, rows, batch) - first, 0)
     real = clamp(number, 0, batch.sequences - 1)
     end = tl.where(number == real, clamp(entry(lengths, real, rows), 0, size), 0)
     return Span(first, size, end * 0 if starts is None else clamp(entry(starts, real, 0), 0, end), end)
@@ -93,7 +93,7 @@ def locate(
         number, above, first_tile = number * 0 - 1, batch.sequences + 1, tile * 0
         while above - number > 1:
             middle = (number + above) // 2
-            begins = _boundary(offsets, middle, rows, batch) * pack_gqa // c.rows + middle + 1
+            begins = boundary_of(offsets, middle, rows, batch) * pack_gqa // c.rows + middle + 1
             number = tl.where(begins <= tile, middle, number)
             first_tile = tl.where(begins <= tile, begins, first_tile)
             above = tl.where(begins <= tile, above, middle)

@@ -7,7 +7,6 @@ wgmma that ptxas gets wrong for narrow rows (see `Variant.widths`) cannot arise,
 import torch
 
 from undivided.backends.triton.configs import Config, Tiles
-from undivided.backends.triton.topk import registry
 from undivided.backends.triton.variants import Variant
 from undivided.core import devices
 from undivided.core.problem import Sizes
@@ -40,12 +39,12 @@ def may_read_v_in_k(variant: Variant) -> bool:
 
 
 def forward(variant: Variant, group: int) -> Config:
-    return Config(registry.FORWARD, variant, _fitted(_rule(variant)[0], variant, group))
+    return Config("topk_forward", variant, _fitted(_rule(variant)[0], variant, group))
 
 
 def backward(variant: Variant, group: int, sums_dv: bool) -> Config:
     """Without `sums_dv`, V's gradient is added to K's."""
-    return Config(registry.BACKWARD, variant, _fitted(_rule(variant)[1], variant, group), dv=sums_dv)
+    return Config("topk_backward", variant, _fitted(_rule(variant)[1], variant, group), dv=sums_dv)
 
 
 def count(config: Config, sizes: Sizes) -> int:

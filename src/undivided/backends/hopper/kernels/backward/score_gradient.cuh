@@ -12,7 +12,9 @@ using BackwardScorer = Scorer<BLOCK, BY_KEYS, Shared>;
 struct NoSlope {
   static constexpr bool NEEDS_DP_FIRST = false;
 
-  DEVICE void apply(const BackwardScorer& scorer, Scores& s, Scores&, const StepStatistics&) { scorer.apply_function(s); }
+  DEVICE void apply(const BackwardScorer& scorer, Scores& s, Scores&, const StepStatistics&) {
+    scorer.apply_function(s);
+  }
   DEVICE float ds(const BackwardScorer&, int, float p, float after_dropout, float dp, float delta) {
     return DropoutGradient::ds(p, after_dropout, dp, delta);
   }

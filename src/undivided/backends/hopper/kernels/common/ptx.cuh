@@ -205,7 +205,8 @@ DEVICE void add_pair_if(bool really, float* target, float x, float y) {
 }
 
 DEVICE void add_unless_zero(float* target, float x) {
-  asm volatile("{ .reg .pred p; setp.neu.f32 p, %1, 0f00000000; @p red.global.add.f32 [%0], %1; }" ::"l"(target), "f"(x));
+  asm volatile("{ .reg .pred p; setp.neu.f32 p, %1, 0f00000000; @p red.global.add.f32 [%0], %1; }"
+               ::"l"(target), "f"(x));
 }
 
 // These leave their targets as they are unless `really`.

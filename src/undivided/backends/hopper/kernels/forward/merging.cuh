@@ -63,7 +63,6 @@ class Merger {
   struct Partial {
     float row_max = -INFINITY, row_sum = 0;
     float output[8] = {};
-    float largest = -INFINITY, unused = 0;
   };
 
   const Arguments& arguments;
@@ -71,6 +70,7 @@ class Merger {
   const int warp;
   const OwnChunks& own;
   bool has_waited = false;
+  float largest;  // with RETURN_MAX: of the scores in the last `sum_chunks`
 
   // As late as possible, so that the addresses are worked out meanwhile.
   DEVICE void await_all_chunks() {
@@ -102,12 +102,17 @@ class Merger {
     int left = exists ? record.chunks - first : 0;
     float scale = record.units.exponent;
     Partial total;
+    if constexpr (RETURN_MAX) largest = -INFINITY;
     await_all_chunks();
     ROLLED for (int done = 0; done < record.chunks; done += AT_ONCE * sharing) {
       Partial parts[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; ++i, row += sharing * stride, left -= sharing) {
         load_if(left > 0, row + DIM_V, parts[i].row_max, parts[i].row_sum);
-        if (RETURN_MAX) load_if(left > 0, row + DIM_V + 2, parts[i].largest, parts[i].unused);
+        if constexpr (RETURN_MAX) {
+          float own = -INFINITY, unused = 0;
+          load_if(left > 0, row + DIM_V + 2, own, unused);
+          largest = fmaxf(largest, own);
+        }
         load_if(left > 0, row + 8 * item, parts[i].output);
         load_if(left > 0, row + 8 * item + 4, parts[i].output + 4);
       }
@@ -124,7 +129,7 @@ class Merger {
     }
     ROLLED for (int distance = per_warp; distance < WARP; distance *= 2) {
       total.row_sum += __shfl_xor_sync(ALL_LANES, total.row_sum, distance);
-      if (RETURN_MAX) total.largest = fmaxf(total.largest, __shfl_xor_sync(ALL_LANES, total.largest, distance));
+      if constexpr (RETURN_MAX) largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
       UNROLL for (float& x : total.output) x += __shfl_xor_sync(ALL_LANES, x, distance);
     }
     return total;
@@ -133,7 +138,6 @@ class Merger {
   // The sum's row max is no lower than the part's.
   static DEVICE void add(Partial& sum, const Partial& part, float scale) {
     float factor = Reference(part.row_max, scale).factor_to(Reference(sum.row_max, scale), scale);
-    sum.largest = fmaxf(sum.largest, part.largest);
     sum.row_sum = fmaf(part.row_sum, factor, sum.row_sum);
     UNROLL for (int i = 0; i < 8; ++i) sum.output[i] = fmaf(part.output[i], factor, sum.output[i]);
   }
@@ -143,7 +147,7 @@ class Merger {
     if (arguments.lse && item == 0) arguments.lse[arguments.call.batch.query_index(at)] = result.lse;
     if (RETURN_MAX && item == 0) {
       float* stats = stats_at(arguments.stats, arguments.call.batch.query_index(at));
-      stats[2] = largest_score(total.largest, total.row_sum, result, units);
+      stats[2] = largest_score(largest, total.row_sum, result, units);
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       int column = item / 2 * 16 + half * 8 + item % 2 * 4;

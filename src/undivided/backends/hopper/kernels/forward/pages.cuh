@@ -18,7 +18,7 @@ class PageReader {
   DEVICE Place locate(Place block, int row, bool is_wanted) {
     if (uniform(block.row != ahead_row || block.batch != ahead_sequence)) read(block.row + row, block.batch);
     Place place = {slot, block.head, is_wanted ? page : -1};
-    if (INDEXED && place.batch >= 0) place = lists.place(page, block.head).below(slot);
+    if constexpr (INDEXED) place = place.batch < 0 ? place : lists.place(page, block.head).below(slot);
     ahead_row = block.row - width, ahead_sequence = block.batch;
     read(ahead_row + row, block.batch);
     return place;
@@ -32,13 +32,14 @@ class PageReader {
   int slot = 0, page = -1;
 
   DEVICE void read(u32 key, int sequence) {
-    u32 size = INDEXED ? lists.piece : pages.size;
-    slot = key % size;
-    page = -1;
     if constexpr (INDEXED) {
-      load_if(key / size < lists.width, lists.pieces + i64(sequence) * lists.width + key / size, page);
+      slot = key % lists.piece;
+      page = -1;
+      load_if(key < keys, lists.pieces + i64(sequence) * lists.width + key / lists.piece, page);
     } else {
-      const int* entry = pages.table + i64(sequence) * pages.per_sequence + key / size;
+      slot = key % pages.size;
+      page = -1;
+      const int* entry = pages.table + i64(sequence) * pages.per_sequence + key / pages.size;
       load_if(key < keys && u32(sequence) < pages.sequences, entry, page);
     }
   }

@@ -85,7 +85,9 @@ DEVICE void store_staged(const Arguments& arguments, Shared& shared, u32 count) 
 DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
   BiasLoader<GROUPS, BLOCK_K, false> bias;
   // Rows that are never loaded could hold anything, and send their warps down the softmax's slow paths.
-  ROLLED for (int slot = 0; INDEXED && slot < Q_BUFFERS; ++slot) shared.q[slot][0].zero_rows(PACK_GQA, GROUP_ROWS);
+  if constexpr (INDEXED) {
+    for (auto& buffer : shared.q) buffer[0].zero_rows(PACK_GQA, GROUP_ROWS);
+  }
   for (u32 count = 0;; ++count) {
     if (STAGED && count >= 2) store_staged(arguments, shared, count - 2);
     const Tile& tile = shared.board.tiles.await(count);
@@ -93,7 +95,8 @@ DEVICE void stream_queries(const Arguments& arguments, Shared& shared) {
       if (STAGED && count >= 1) store_staged(arguments, shared, count - 1);
       return;
     }
-    if (Q_BUFFERS == 1 && (PACK_GQA == 1 || INDEXED) && count > 0) prefetch_rows<BLOCK_Q, DEPTH>(arguments.q, tile.rows);
+    if (Q_BUFFERS == 1 && (PACK_GQA == 1 || INDEXED) && count > 0)
+      prefetch_rows<BLOCK_Q, DEPTH>(arguments.q, tile.rows);
     auto ring = QueryRing::at(count);
     ROLLED for (int group = 0; group < ROW_GROUPS; ++group) {
       shared.q_pipe[group].await_free(ring);

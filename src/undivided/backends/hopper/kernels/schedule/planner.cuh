@@ -37,8 +37,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
 
   // In the place of `run`.
   DEVICE void run_with_splits() {
-    SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads,
-                                      call.table.width * call.table.piece);
+    SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads);
     OwnChunks& own = board.chunks[0];
     if (elected()) own.count = 0, own.last_slot = -1;
     for (Job job; (job = tickets.next(own.of_all_ctas)).rank >= 0; tickets.draw()) {
@@ -147,7 +146,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
   DEVICE void plan(Tile& tile, int index, int head, int row, Part part = {}, Chunk chunk = {}) const {
     Sequence sequence(call.batch, index);
     if (TREE) call.tree.leave_only_causal(sequence);
-    int list = INDEXED ? follow_list(sequence, head, row) : 0;
+    int table_row = INDEXED ? follow_list(sequence, head, row) : index;
     Span row_span = BY_KEYS ? sequence.keys : sequence.queries;
     Span column_span = BY_KEYS ? sequence.queries : sequence.keys;
     // The first queries may see no key, as under left padding. They count as padding too.
@@ -192,7 +191,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     if (MASKS_PADDING && end_row - first_row < ROWS) tile.full.count = 0;
     int kv_head = u32(head) / call.batch.group;
     tile.rows = {row_span.first + row, BY_KEYS ? kv_head : head, sequence.batch};
-    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, INDEXED ? list : PIECE ? index : sequence.batch};
+    tile.columns = {column_span.first + column, BY_KEYS ? head : kv_head, PIECE ? table_row : sequence.batch};
     tile.rows_to_write = row_span.count - row;
     tile.row = row;
     tile.column = column;

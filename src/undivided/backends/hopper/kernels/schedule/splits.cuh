@@ -11,11 +11,10 @@
 template <int ROWS, int WIDTH> struct Extent {
   int tiles, queries, blocks;
 
-  static DEVICE Extent of(const Batch& batch, int index, int list_keys) {
+  static DEVICE Extent of(const Batch& batch, int index) {
     Sequence sequence(batch, index);
     int keys = min(sequence.k_length, sequence.q_length - 1 + sequence.upper) - max(sequence.k_start, sequence.lower);
     keys = min(keys, min(sequence.q_length, ROWS) - 1 + sequence.upper - sequence.lower);
-    if (INDEXED) keys = min(keys, list_keys);
     return {int(ceil_div<u32>(sequence.queries.count, ROWS)), sequence.q_length,
             sequence.q_length ? int(ceil_div<u32>(max(keys, 0), WIDTH)) : 0};
   }
@@ -35,9 +34,8 @@ template <int ROWS, int WIDTH> struct Extent {
 // its own. Some of the first queue's first tickets send their CTAs there, and each CTA ends by emptying both.
 template <int ROWS, int WIDTH> class SplitTickets {
  public:
-  // With INDEXED, a tile has at most `list_keys`.
-  DEVICE SplitTickets(const Batch& batch, const Splits& splits, const Schedule& schedule, int heads, int list_keys)
-      : batch(batch), splits(splits), schedule(schedule), heads(heads), list_keys(list_keys), cut{splits.least_blocks} {
+  DEVICE SplitTickets(const Batch& batch, const Splits& splits, const Schedule& schedule, int heads)
+      : batch(batch), splits(splits), schedule(schedule), heads(heads), cut{splits.least_blocks} {
     draw();
     if (!splits.is_fixed) balance();
   }
@@ -79,7 +77,7 @@ template <int ROWS, int WIDTH> class SplitTickets {
   const Batch& batch;
   const Splits& splits;
   const Schedule& schedule;
-  const int heads, list_keys;
+  const int heads;
   Cut cut;
   int drawn;
   bool is_mixed = false;
@@ -91,8 +89,7 @@ template <int ROWS, int WIDTH> class SplitTickets {
   DEVICE bool sorts() const { return batch.sequences <= Search::MOST_SORTED; }
 
   DEVICE void read_from(int first) {
-    if (first != own_from)
-      own = Own::of(batch, min(first + lane_index(), batch.sequences - 1 - Search::FIRST), list_keys);
+    if (first != own_from) own = Own::of(batch, min(first + lane_index(), batch.sequences - 1 - Search::FIRST));
     own_from = first;
   }
 

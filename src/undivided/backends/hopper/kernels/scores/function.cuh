@@ -1,8 +1,8 @@
 // A user's score function, for a warpgroup's block.
 //
 // `fetch` works out all that does not vary with each score, best while the block's product runs. A thread keeps what
-// belongs to its two rows. What belongs to a column or to a diagonal, the lanes of a warp work out side by side and hand
-// round through shared memory. Without COLUMN_WORDS or DIAGONAL_WORDS for that, each thread works it out by itself.
+// belongs to its two rows. What belongs to a column or to a diagonal, the lanes of a warp work out side by side and
+// pass through shared memory. Without COLUMN_WORDS or DIAGONAL_WORDS for that, each thread works it out by itself.
 #pragma once
 #include "common/pack_gqa.cuh"
 #include "scores/primitives.cuh"
@@ -115,10 +115,10 @@ template <int WIDTH, bool BY_KEYS> class ScoreFunction {
   }
 
   DEVICE OfDiagonal shared_of_diagonal(int i) const {
-    int first = 2 * (lane % 4) + 7 - lane / 4;
+    int first = 2 * (lane % 4) + 7 - lane / 4, further = (i / 4 + 1 - half_of(i)) * 8;
     OfDiagonal values;
     UNROLL for (int word = 0; word < DIAGONAL_WORDS; ++word)
-      values.words[word] = one_of_two(shared_values->diagonal(word, first & 1) + first + (i / 4 + 1 - half_of(i)) * 8, i);
+      values.words[word] = one_of_two(shared_values->diagonal(word, first & 1) + first + further, i);
     return values;
   }
 };

@@ -65,12 +65,9 @@ DEVICE i64 quotient(i64 x, i64 y) {
   return (x ^ y) < 0 ? 0 - whole : whole;
 }
 
-template <class T> DEVICE T rest_of(T x, T y) { return wrapping_sub(x, wrapping_mul(quotient(x, y), y)); }
-
 // From a rest with the sign of the dividend to one with that of the divisor.
 template <class T> DEVICE bool has_other_sign(T rest, T y) { return (rest != 0) & ((rest < 0) != (y < 0)); }
 template <class T> DEVICE T with_sign_of(T rest, T y) { return has_other_sign(rest, y) ? rest + y : rest; }
-template <class T> DEVICE T floor_quotient(T x, T y) { return quotient(x, y) - has_other_sign(rest_of(x, y), y); }
 
 template <class T> DEVICE T integer_power(T x, T y) {
   T power = y >= 0 || x == 1 || x == -1;

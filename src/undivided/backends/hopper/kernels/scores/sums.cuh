@@ -1,5 +1,5 @@
-// The gradients of a score function's tensors. A warp adds up those of its 16 x WIDTH terms that go to one address: all,
-// or each row's, column's or diagonal's. That leaves a lane a few totals, which it adds to global memory in no
+// The gradients of a score function's tensors. A warp adds up those of its 16 x WIDTH terms that go to one address:
+// all, or each row's, column's or diagonal's. That leaves a lane a few totals, which it adds to global memory in no
 // fixed order.
 #pragma once
 #include "scores/function.cuh"
@@ -33,7 +33,9 @@ DEVICE void quarter(float (&kept)[QUARTER], const float (&values)[N], int place,
 struct OverAll {
   static constexpr int PARTS = 2, TOTALS = 1;
   static DEVICE int part(int i) { return half_of(i); }
-  static DEVICE void reduce(float (&totals)[TOTALS], const float (&parts)[PARTS], int) { totals[0] = parts[0] + parts[1]; }
+  static DEVICE void reduce(float (&totals)[TOTALS], const float (&parts)[PARTS], int) {
+    totals[0] = parts[0] + parts[1];
+  }
   static DEVICE int2 pair(int, int) { return {0, 0}; }
 };
 

@@ -1,8 +1,8 @@
 // Turns one query's `indices` into a row of a table like that of a paged cache, which holds only what the query sees.
 // An entry of the table is a piece of so many neighbouring keys, as the row of its first among all of K's.
 //
-// Lengths, causal and a window leave a range of keys, so at most two pieces are partly visible. Those take the first and
-// the last place, and the visible keys of the table's row are a range too.
+// Lengths, causal and a window leave a range of keys, so at most two pieces are partly visible. Those take the first
+// and the last place, and the visible keys of the table's row are a range too.
 #include "config.cuh"
 #include "common/sequences.cuh"
 #include "forward/pages.cuh"
@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
   const int to = exists ? min(sequence.k_length, i + sequence.upper) : 0;
   const int origin = sequence.batch * table.kv_rows + sequence.keys.first;  // without pages
   const u32 per_entry = ceil_div(lists.span, piece), pieces = from < to ? table.width - 2 : 0;
+  const int* const own_pages = pages.table + i64(index) * pages.per_sequence;  // with PIECE
   int* const row = table.pieces + i64(blockIdx.x) * table.width;
 
   int whole = 0;  // pieces so far
@@ -64,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
       i64 key = i64(keys[r]) * lists.span + (own + r * WARP) % per_entry * piece;
       keys[r] = keys[r] >= 0 && key < to && key + piece > from ? key : -1;
       rows[r] = PIECE ? -1 : origin + keys[r];
-      if (PIECE) load_if(keys[r] >= 0, pages.table + i64(index) * pages.per_sequence + u32(keys[r]) / pages.size, rows[r]);
+      if (PIECE) load_if(keys[r] >= 0, own_pages + u32(keys[r]) / pages.size, rows[r]);
     }
     __syncthreads();
     u32 are_whole[ROUNDS];
@@ -96,5 +97,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
   int first = first_piece == NONE ? piece : from % piece;
   int end = (whole + 1) * piece + (last_piece == NONE ? 0 : to % piece);
   if (first_piece != NONE && to < from - first + piece) end = to % piece;
-  table.bounds[blockIdx.x] = {first, end, origin + from, origin + to, origin + sequence.k_start, origin + sequence.k_length};
+  table.bounds[blockIdx.x] = {first, end, origin + from, origin + to,
+                              origin + sequence.k_start, origin + sequence.k_length};
 }

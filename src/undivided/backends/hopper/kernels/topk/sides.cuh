@@ -32,11 +32,12 @@ class QuerySide {
 
   DEVICE explicit QuerySide(const Arguments& arguments) : arguments(arguments) {
     const ListTable& table = arguments.table;
-    u32 tiles = ceil_div(arguments.batch.group, TILE_ROWS), first_head = blockIdx.x % tiles * TILE_ROWS;
+    const Batch& batch = arguments.batch;
+    u32 tiles = ceil_div(batch.group, TILE_ROWS), first_head = blockIdx.x % tiles * TILE_ROWS;
     int token = blockIdx.x / tiles % table.queries;
     kv_head = blockIdx.x / tiles / table.queries;
-    heads = min(arguments.batch.group - first_head, TILE_ROWS);
-    query = {token % arguments.batch.seq_q, int(kv_head * arguments.batch.group + first_head), token / arguments.batch.seq_q};
+    heads = min(batch.group - first_head, TILE_ROWS);
+    query = {token % batch.seq_q, int(kv_head * batch.group + first_head), token / batch.seq_q};
     list = table.list(token, kv_head);
     first = table.bounds[list].first, end = table.bounds[list].end;
     blocks = uniform(ceil_div(end - first, BLOCK));
@@ -44,7 +45,9 @@ class QuerySide {
 
   DEVICE bool next_run() { return runs++ == 0; }
 
-  DEVICE Place row(int index) const { return index < heads ? Place{query.row, query.head + index, query.batch} : NOWHERE; }
+  DEVICE Place row(int index) const {
+    return index < heads ? Place{query.row, query.head + index, query.batch} : NOWHERE;
+  }
 
   DEVICE int find(int column) const {
     int piece = -1;
@@ -65,8 +68,8 @@ class QuerySide {
   int kv_head, heads, list, first, end, runs = 0;
 };
 
-// A piece of 64 keys, and all heads of the queries that list it. A CTA takes CHUNK entries of the sorted table, in which
-// each piece is a run.
+// A piece of 64 keys, and all heads of the queries that list it. A CTA takes CHUNK entries of the sorted table, in
+// which each piece is a run.
 class KeySide {
  public:
   int blocks, first_key, kv_head;
@@ -128,12 +131,15 @@ class KeySide {
   int count, first, end;
   int2 keys;
 
-  DEVICE const ListBounds& bounds_of(int token) const { return arguments.table.bounds[arguments.table.list(token, kv_head)]; }
+  DEVICE const ListBounds& bounds_of(int token) const {
+    return arguments.table.bounds[arguments.table.list(token, kv_head)];
+  }
 
   // The place of the chunk's first piece that is greater.
   DEVICE int after(int piece) const {
     int not_greater = 0;
-    UNROLL for (int i = 0; i < CHUNK; i += WARP) not_greater += i + lane_index() < count && pieces[i + lane_index()] <= piece;
+    UNROLL for (int i = 0; i < CHUNK; i += WARP)
+      not_greater += i + lane_index() < count && pieces[i + lane_index()] <= piece;
     return __reduce_add_sync(ALL_LANES, not_greater);
   }
 };

@@ -35,7 +35,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-class Scorer {
+// Both are templates so that each may use what only its own `Side` has.
+template <class Side> class Scorer {
  public:
   DEVICE Scorer(const Arguments& arguments, Shared& shared) : arguments(arguments), shared(shared), side(arguments) {}
 
@@ -94,7 +95,7 @@ class Scorer {
     UNROLL for (int i = 0; i < BLOCK / ROW_STEP; ++i) found[i] = side.find(block * BLOCK + first_row + i * ROW_STEP);
   }
 
-  template <class Own = Side> DEVICE void start_block(int block) {
+  DEVICE void start_block(int block) {
     UNROLL for (int i = 0; i < BLOCK / ROW_STEP; ++i) {
       int row = first_row + i * ROW_STEP;
       Located located = side.locate(block * BLOCK + row, found[i]);
@@ -102,7 +103,7 @@ class Scorer {
       if constexpr (!V_IN_K) start_row(shared.vdo_block[block % 2], row, arguments.vdo_block, located.at);
       Column& column = shared.columns[block % 2][row];
       if (lane_index() % LANES == 0) column.sum_row = located.sum_row;
-      if constexpr (BY_KEYS) static_cast<const Own&>(side).start_describing(column, located.at);
+      if constexpr (BY_KEYS) side.start_describing(column, located.at);
     }
     find(block + 1);
   }
@@ -128,14 +129,14 @@ class Scorer {
   }
 
   // Turns S into P and dP into dS, by the forward's own steps.
-  template <class Own = Side> DEVICE void compute_p_and_ds(Scores& s, Scores& dp, const Column* columns) const {
+  DEVICE void compute_p_and_ds(Scores& s, Scores& dp, const Column* columns) const {
     const Scoring& scoring = arguments.scoring;
     if (SOFTCAP) take_tanh(s, scoring.cap_scale);
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const Column& column = columns[column_of(i) + 2 * (lane_index() % 4)];
       bool is_visible = column.sum_row >= 0;
       if constexpr (BY_KEYS) {
-        int key = static_cast<const Own&>(side).first_key + fragment_row(half_of(i));
+        int key = side.first_key + fragment_row(half_of(i));
         is_visible = (column.visible.x <= key) & (key < column.visible.y);
       }
       float2 reference = BY_KEYS ? column.base_and_shift : base_and_shift[half_of(i)];
@@ -159,7 +160,7 @@ class Scorer {
   }
 };
 
-class Worker {
+template <class Side> class Worker {
  public:
   DEVICE Worker(const Arguments& arguments, Shared& shared, int index)
       : arguments(arguments), shared(shared), side(arguments), index(index) {}
@@ -203,7 +204,8 @@ class Worker {
       int panel = min(index * OWN_PANELS + i, KEPT_PANELS - 1);
       u32 left = shared.ds[stage].descriptor(), right = descriptor(shared.qk_block[stage], panel);
       if constexpr (BY_KEYS) {
-        if (panel >= PANELS) left = shared.p[stage].descriptor(), right = descriptor(shared.vdo_block[stage], panel - PANELS);
+        left = panel < PANELS ? left : shared.p[stage].descriptor();
+        right = panel < PANELS ? right : descriptor(shared.vdo_block[stage], panel - PANELS);
       }
       UNROLL for (int k = 0; k < BLOCK; k += MMA_DEPTH)
         mma<1, 1>(kept[i], left + Transposed::step(k, 0), right + Transposed::step(k, 0), true);
@@ -234,7 +236,7 @@ class Worker {
     }
   }
 
-  template <class Own = Side> DEVICE void write_kept(const float (&kept)[LINE / 2], int panel) const {
+  DEVICE void write_kept(const float (&kept)[LINE / 2], int panel) const {
     float factor = factor_of(panel);
     OwnRows rows;
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -242,9 +244,8 @@ class Worker {
       rows.exists[half] = rows.at[half].batch >= 0 && panel < KEPT_PANELS;
     }
     if constexpr (BY_KEYS) {
-      const Own& keys = side;
       UNROLL for (int i = 0; i < LINE / 2; i += 2) {
-        i64 row = i64(keys.first_key + fragment_row(half_of(i))) * arguments.kv_heads + keys.kv_head;
+        i64 row = i64(side.first_key + fragment_row(half_of(i))) * arguments.kv_heads + side.kv_head;
         float* target = arguments.kept_sum + (row * KEPT_PANELS + panel) * LINE + column_of(i) + 2 * (lane_index() % 4);
         add_pair_if(rows.exists[half_of(i)], target, kept[i] * factor, kept[i + 1] * factor);
       }
@@ -261,9 +262,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) KERNEL(const 
   await_previous_kernel();
   if (group == 0) {
     if (WORKERS == 3) shrink_registers<SCORER_REGISTERS>();
-    Scorer(arguments, memory[0]).run();
+    Scorer<Side>(arguments, memory[0]).run();
   } else {
     if (WORKERS == 3) grow_registers<(512 - SCORER_REGISTERS) / WORKERS / 8 * 8>();
-    Worker(arguments, memory[0], group - 1).run();
+    Worker<Side>(arguments, memory[0], group - 1).run();
   }
 }

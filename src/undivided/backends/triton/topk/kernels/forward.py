@@ -9,7 +9,7 @@ import triton.language as tl
 from undivided.backends.common.topk import Lists
 from undivided.backends.triton.arguments import Call, Descale, Pages, Splits
 from undivided.backends.triton.kernels.blocks import within
-from undivided.backends.triton.kernels.forward import _chunk_of, _descale, _finish, _finite
+from undivided.backends.triton.kernels.forward import chunk_of, descale_of, finish_rows, finite_or_zero
 from undivided.backends.triton.kernels.memory import address, load_rows, page_slots, store_pairs, store_rows
 from undivided.backends.triton.kernels.numbers import INFINITY, LOG2_E, operand
 from undivided.backends.triton.kernels.products import add_product, inner_products, terms_of
@@ -31,11 +31,11 @@ def topk_forward(
     if c.tail:
         q_tail = operand(load_rows(q_rows + c.width, tile.is_head, c.tail, c.tail_width), dtype, c)
     chosen = list_of(lists, sequence, tile, c)
-    steps = _chunk_of(steps_of(chosen, lists, c), chunk, splits.chunks, 1)
+    steps = chunk_of(steps_of(chosen, lists, c), chunk, splits.chunks, 1)
 
     factor = call.scoring.factor
     if c.fp8:
-        factor = _descale(descale.q, sequence, kv_head) * _descale(descale.k, sequence, kv_head) * factor
+        factor = descale_of(descale.q, sequence, kv_head) * descale_of(descale.k, sequence, kv_head) * factor
     head = look_up(call, sequence, kv_head * call.batch.group, tile.heads[:, None], factor, c)
     exponent = call.scoring.unit * LOG2_E
 
@@ -60,7 +60,7 @@ def topk_forward(
         scores = tl.where(visible[None, :], scores, -INFINITY)
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        base = _finite(new_max)
+        base = finite_or_zero(new_max)
         weights = tl.exp2((scores - base[:, None]) * exponent)
         shrink = tl.exp2((row_max - base) * exponent)
         row_max, total = new_max, tl.fma(total, shrink, tl.sum(weights, 1))
@@ -69,11 +69,11 @@ def topk_forward(
         out = add_product(out, shrink, weights, v, c)
 
     if c.fp8:
-        out *= _descale(descale.v, sequence, kv_head)
+        out *= descale_of(descale.v, sequence, kv_head)
     if splits.chunks > 1:
         query = sequence.batch.to(tl.int64) * call.batch.seq_q + tile.token
         slots = (query * call.batch.heads + tile.heads) * splits.chunks + chunk
         store_rows(splits.outs + slots * c.chunk_width, out, tile.is_head, c.width_v)
         store_pairs(splits.stats, slots, row_max, total, tile.is_head)
     else:
-        _finish(out, None, row_max, total, tile.i, tile.heads, tile.is_head, sequence, call, lse, c)
+        finish_rows(out, None, row_max, total, tile.i, tile.heads, tile.is_head, sequence, call, lse, c)

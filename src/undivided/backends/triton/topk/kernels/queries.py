@@ -7,7 +7,7 @@ import triton.language as tl
 
 from undivided.backends.common.batches import Batch
 from undivided.backends.triton.kernels.memory import given
-from undivided.backends.triton.kernels.sequences import Sequence, _boundary, sequence_at
+from undivided.backends.triton.kernels.sequences import Sequence, boundary_of, sequence_at
 
 
 class Tile(NamedTuple):
@@ -29,7 +29,7 @@ def locate(program: tl.tensor, batch: "Batch", c: tl.constexpr) -> tuple[Sequenc
         number, above = number * 0 - 1, batch.sequences + 1
         while above - number > 1:
             middle = (number + above) // 2
-            has_begun = _boundary(batch.cu_seqlens_q, middle, batch.seq_q, batch) <= token
+            has_begun = boundary_of(batch.cu_seqlens_q, middle, batch.seq_q, batch) <= token
             number, above = tl.where(has_begun, middle, number), tl.where(has_begun, above, middle)
     sequence = sequence_at(number, batch)
     members = program % tiles * c.rows + tl.arange(0, c.rows)
