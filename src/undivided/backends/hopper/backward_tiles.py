@@ -105,11 +105,7 @@ def _fits(config: Backward) -> bool:
 def _fused_buffering(spec: Spec) -> list[_Buffers]:
     # Beside the background warps it has 24 registers.
     planner_would_spill = spec.packed and (spec.alibi or spec.options.dropout)
-    return (
-        _FUSED_BUFFERING
-        if planner_would_spill or __import__("os").environ.get("NOBG")
-        else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
-    )
+    return _FUSED_BUFFERING if planner_would_spill else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
 
 
 def _registers_for_results(config: Backward) -> int:

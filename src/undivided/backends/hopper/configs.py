@@ -26,7 +26,6 @@ class Config:
     dtype: str = "bf16"
     paired: bool = False  # two CTAs take each tile, and the head sizes are those of their halves
     # Makes a wait that would never end trap.
-    variant: int = field(default_factory=lambda: int(os.environ.get("VARIANT", "0")))
     watchdog: bool = field(default_factory=lambda: os.environ.get("UNDIVIDED_WATCHDOG") == "1")
 
     @property

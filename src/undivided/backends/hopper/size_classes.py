@@ -120,13 +120,7 @@ def _leaves_sms_idle(spec: Spec, seq_q: int, keys: int, all_heads: int, sms: int
 def _third_group_pays(spec: Spec, seq_q: int, seq_k: int, all_heads: int, sms: int) -> bool:
     """A third warpgroup hides more of the softmax and shares each block, but wastes more at the edges."""
     options, widest = spec.options, max(spec.dim, spec.dim_v)
-    if (
-        __import__("os").environ.get("NO3")
-        or widest > _WIDEST_FOR_THREE
-        or spec.masked
-        or options.dropout
-        or options.deterministic
-    ):
+    if widest > _WIDEST_FOR_THREE or spec.masked or options.dropout or options.deterministic:
         return False
     if spec.fp8_cache or spec.paged or spec.tree:
         return False  # the registers would not do for its warps

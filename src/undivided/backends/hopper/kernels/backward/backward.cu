@@ -68,8 +68,8 @@ class Consumer {
         compute_p_and_ds(s, dp, statistics, function, left == 0 && last_head);
         const Scores &p = s, &ds = dp;
         if constexpr (WANT_DBIAS) dbias.add(ds, arguments.dbias, arguments.call, tile(), first_row());
-        else accumulate(p, ds, previous, [&] { if (VARIANT == 0) function.add_to_sums(scorer); });
-        if (VARIANT) function.add_to_sums(scorer);
+        else accumulate(p, ds, previous);
+        function.add_to_sums(scorer);
         previous = step;
         head = last_head ? 0 : head + 1;
         left -= last_head;
@@ -184,7 +184,7 @@ class Consumer {
   }
 
   // This step's dqk and dV, and the previous step's fused dQ.
-  template <class Work> DEVICE void accumulate(const Scores& p, const Scores& ds, Step previous, Work meanwhile) {
+  DEVICE void accumulate(const Scores& p, const Scores& ds, Step previous) {
     const bool add = previous.exists();
     const Operand ds_operand = dqk.operand(ds), p_operand = dv.operand(p);
     if (!NEEDS_DS) shared.vdo_block_pipe.await_full(ring);
@@ -196,13 +196,11 @@ class Consumer {
       dq.start(part, count);
       ping_pong.pass();
       dq.share_ds(ds_operand);
-      meanwhile();
       finish_dqk_and_dv<1>();
       dq.add_to_sum(part, previous);
     } else {
       if (!PAIRED) ping_pong.pass();
       dq.share_ds(ds_operand);
-      meanwhile();
       finish_dqk_and_dv<0>();
       dq.finish_first_step(count);
     }

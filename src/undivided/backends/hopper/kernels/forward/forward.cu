@@ -106,7 +106,7 @@ class Consumer {
   // Issuing PV holds the warp up until QK has ended, so a score function's values are fetched before that.
   DEVICE void start_qk(int left) {
     start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]);
-    if (SCORE && VARIANT == 0) scorer.fetch(left);
+    if (SCORE) scorer.fetch(left);
   }
 
   // They travel while PV runs. Issuing that first would hold the warp up for most of its time.
@@ -129,7 +129,6 @@ class Consumer {
 
   // The scores of one block, and the previous block's share of the output.
   DEVICE void start_qk_and_pv(int left, bool add) {
-    if (SCORE && VARIANT == 1) scorer.fetch(left);
     shared.k_pipe.await_full(k_ring);
     ping_pong.await();
     start_qk(left);
@@ -139,7 +138,7 @@ class Consumer {
   }
 
   template <int PENDING> DEVICE void finish_qk(int left) {
-    if (!SCORE || VARIANT == 2 || (VARIANT == 1 && !PENDING)) scorer.fetch(left);
+    if (!SCORE) scorer.fetch(left);
     scorer.advance();
     mma_wait<PENDING>(s);
     shared.k_pipe.release(k_ring);
