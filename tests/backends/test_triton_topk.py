@@ -33,7 +33,7 @@ def reasons(dim=64, dim_v=64, dtype=BF16, count=4, needs_grad=False, **options):
     with devices.imagine(devices.typical("sm_86")) as device:
         q, v = (torch.empty(1, 8, 2, x, dtype=dtype, device=device, requires_grad=needs_grad) for x in (dim, dim_v))
         indices = torch.empty(1, 8, 1, count, dtype=torch.int32, device=device)
-        return "; ".join(ud.explain(q, q, v, indices=indices, **options).reasons["triton"])
+        return "; ".join(ud.explain(q, q, v, indices=indices, backend="triton", **options).reasons["triton"])
 
 
 @pytest.mark.parametrize(

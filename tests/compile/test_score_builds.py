@@ -1,5 +1,6 @@
 """Hopper's kernels compile with score functions, and get smaller tiles where those take too many registers."""
 
+import itertools
 import re
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import undivided as ud
 from support.score_functions import FUNCTIONS, MORE_FUNCTIONS
 from undivided import jit
-from undivided.backends.hopper import backward_tiles, forward_tiles, launch, precompile, score_code
+from undivided.backends.hopper import backward_tiles, forward_tiles, launch, precompile, score_code, shared_memory
 from undivided.backends.hopper.size_classes import THREE_GROUPS, SizeClass
 from undivided.backends.hopper.source import source
 from undivided.core.problem import Options
@@ -79,3 +80,21 @@ def test_nothing_of_the_users_reaches_the_source():
 
     text = score_code.code(spec_of(ud.scores.function(secret_name)(LEARNED)).score, True).text
     assert not re.search(r"secret|123456", text)
+
+
+@ud.scores.function
+def demanding(score, b, h, p, j, x):
+    """It shares as many values as any may, and its gradients read the score."""
+    of_columns = sum(x[n, p] * x[n, j] for n in range(6))
+    return torch.tanh(score * x[0, j - p]) * x[1, j - p] + of_columns + x[2, j - p]
+
+
+@pytest.mark.parametrize("features", [{}, *precompile.TRAINING, *precompile.SERVING], ids=str)
+def test_every_pair_of_head_sizes_has_kernels_that_fit(features):
+    score, is_serving = demanding(LEARNED), features in precompile.SERVING and features
+    fields = features | {"score": score._program, "score_tensors": spec_of(score).score_tensors}
+    for sizes in itertools.product((16, 64, 128, 192, 256, 384, 512), repeat=2):
+        if is_serving and "mask" in features and max(sizes) > 256:
+            continue
+        kernels = (precompile.serving_configs if is_serving else precompile.training_configs)(*sizes, **fields)
+        assert max(map(shared_memory.size, kernels)) <= shared_memory.LIMIT

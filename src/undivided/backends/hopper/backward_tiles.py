@@ -99,7 +99,10 @@ def _fitting(spec: Spec, widths: list[int], buffering: list[_Buffers] = _BUFFERI
 
 
 def _fits(config: Backward) -> bool:
-    return config.registers <= _registers_for_results(config) and shared_memory.size(config) <= shared_memory.LIMIT
+    is_smallest = config.block == 32 and not (config.want_dqk and config.want_dv)
+    may_spill = is_smallest and config.keeps_inputs  # a score function's, beside the widest heads
+    has_registers = may_spill or config.registers <= _registers_for_results(config)
+    return has_registers and shared_memory.size(config) <= shared_memory.LIMIT
 
 
 def _fused_buffering(spec: Spec) -> list[_Buffers]:

@@ -191,9 +191,10 @@ def _for_every_size(spec: Spec, group: int, page: int) -> Iterator[Config]:
 def _spec(dim: int, dim_v: int, fields: dict[str, Any]) -> Spec:
     fields = {"dtype": torch.bfloat16, "kv_dtype": torch.bfloat16, "bias_dtype": None, "scale": 0.1, **fields}
     options = Options(**{name: fields.pop(name) for name in Options._fields if name in fields})
-    dtypes = {name: fields.pop(name) for name in ("dtype", "kv_dtype", "bias_dtype")}
+    own = {name: fields.pop(name) for name in ("dtype", "kv_dtype", "bias_dtype")}
+    own["score_tensors"] = fields.pop("score_tensors", ())
     given = frozenset(name for name, used in fields.items() if used)
-    return Spec(device=torch.device("meta"), dim=dim, dim_v=dim_v, options=options, given=given, **dtypes)
+    return Spec(device=torch.device("meta"), dim=dim, dim_v=dim_v, options=options, given=given, **own)
 
 
 def _sizes(spec: Spec, seq_q: int, seq_k: int, sequences: int = 1, group: int = 1, page: int = 0) -> Sizes:
