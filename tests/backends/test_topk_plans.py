@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import undivided as ud
 from support import topk_cases
@@ -72,6 +73,18 @@ def test_a_latent_has_one_sum_and_nothing_grows_with_both_lengths(gpu):
     out.backward(torch.ones_like(out))
     assert "joins_dv" in gpu.launches[-1].name
     assert max(x.numel() for x in gpu.allocations) == k.numel()
+
+
+def test_dv_stays_apart_where_it_may_be_wanted_by_itself(gpu):
+    q, k = (torch.zeros(1, 8, 1, 64, dtype=BF16, requires_grad=True) for _ in "qk")
+    options = {"indices": torch.zeros(1, 8, 1, 1, dtype=torch.int32), "backend": "hopper"}
+    (v := k[..., :48]).retain_grad()
+    ud.attention(q, k, v, **options).sum().backward()
+    assert "joins_dv" not in gpu.launches[-1].name
+    # An operator gets one tensor for both, whether or not one of them was detached.
+    with FlopCounterMode(display=False):
+        ud.attention(q, k, k, **options).sum().backward()
+    assert "joins_dv" not in gpu.launches[-1].name
 
 
 @pytest.mark.parametrize(

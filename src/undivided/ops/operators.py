@@ -73,6 +73,8 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward(*args: Any) -> Sequence[Tensor]:
     (*tensors, out, lse, stats, d_out, d_lse), settings = schema.parse(args)
     problem, result = _real_problem(settings, tensors), Result(out, lse.contiguous(), stats.contiguous())
+    if problem.v is problem.k:  # a compiler may have dropped a detach between them, so dV must not join dK
+        problem = problem._replace(v=problem.v.detach())
     with torch.no_grad():
         grads = passes.backward(dispatch.choose(problem, settings.candidates), problem, result, d_out, d_lse)
     optional = list(zip(grads.flat(), settings.wanted().values(), strict=True))[3:]

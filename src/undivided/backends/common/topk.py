@@ -74,7 +74,7 @@ def v_starts_like_k(problem: Problem) -> bool:
 def v_descends_from_k(problem: Problem) -> bool:
     """For a V that lies in K: whether autograd would add its gradient to K's. It would not for a detached one."""
     k, v = problem.k, problem.v
-    node: Any = v.grad_fn
+    node: Any = None if v.retains_grad else v.grad_fn
     while node is not None and node.name() in _VIEWS:
         ((node, output),) = node.next_functions
         if getattr(node, "variable", None) is k or (node is not None and (node, output) == (k.grad_fn, k.output_nr)):

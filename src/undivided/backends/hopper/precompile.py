@@ -25,8 +25,11 @@ from undivided.backends.hopper.configs import Config
 from undivided.backends.hopper.reports import report
 from undivided.backends.hopper.short import tiles as short_tiles
 from undivided.backends.hopper.short.configs import Short
-from undivided.backends.hopper.size_classes import size_class
+from undivided.backends.hopper.size_classes import of_lists, size_class
 from undivided.backends.hopper.source import source
+from undivided.backends.hopper.topk import lists
+from undivided.backends.hopper.topk import tiles as topk_tiles
+from undivided.backends.hopper.topk.configs import TopkBackward
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Options, Sizes
@@ -103,8 +106,8 @@ def precompile(config: Config) -> Report:
 
 
 def harmless_local_bytes(config: Config) -> int:
-    """Under any cap on its registers, ptxas may park a few of a short kernel's addresses outside the steps."""
-    return 64 if isinstance(config, Short) else 0
+    """Under a cap on their registers, ptxas may park a few addresses of these kernels outside the steps."""
+    return 64 if isinstance(config, (Short, TopkBackward)) else 0
 
 
 def every_config() -> Iterator[Config]:
@@ -130,12 +133,23 @@ def every_config() -> Iterator[Config]:
         yield from training_configs(dim, dim, **fields)
     yield from serving_configs(128, 128, page=16, **BLOCK_MASKS[0])
     for fields, length in itertools.product(({"mask": True}, BLOCK_MASKS[0], BLOCK_MASKS[-1]), (1, 2**16)):
-        masked = _spec(64, 64, fields)
+        yield from _topk_configs()
+    masked = _spec(64, 64, fields)
         yield from mask_plans.kernels(masked, _sizes(masked, length, length))
     for dtype in variants.DTYPE_NAMES:
         for module, cache_dtype in itertools.product((appends, rotated_appends), (dtype, FP8)):
             yield module.kernel(dtype, cache_dtype)
     yield from map(merges.kernel, merges.DTYPE_NAMES)
+
+
+def _topk_configs() -> Iterator[Config]:
+    latent, ordinary = _spec(576, 512, {"indices": True}), _spec(128, 128, {"indices": True, "softcap": 30.0})
+    for spec, group, piece, queries in ((latent, 64, 1, 4096), (ordinary, 16, 64, 1), (ordinary, 4, 1, 4096)):
+        sizes, v_in_k = _sizes(spec, queries, 8192, 1, group), spec is latent
+        yield forward_tiles.choose(spec, of_lists(spec, sizes, _MANY_SMS // 512, v_in_k, piece, 2048))
+        yield topk_tiles.backward(spec, group, piece, v_in_k, v_in_k)
+    yield lists.kernel(latent, 2048)
+    yield lists.kernel(_spec(64, 64, {"cu_seqlens_q": True, "block_table": True}), 16)
 
 
 def training_configs(dim: int, dim_v: int, **fields: Any) -> Iterator[Config]:

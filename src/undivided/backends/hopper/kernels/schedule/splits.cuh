@@ -15,6 +15,7 @@ template <int ROWS, int WIDTH> struct Extent {
     Sequence sequence(batch, index);
     int keys = min(sequence.k_length, sequence.q_length - 1 + sequence.upper) - max(sequence.k_start, sequence.lower);
     keys = min(keys, min(sequence.q_length, ROWS) - 1 + sequence.upper - sequence.lower);
+    if constexpr (INDEXED) keys = sequence.k_length;  // which the length of a list bounds
     return {int(ceil_div<u32>(sequence.queries.count, ROWS)), sequence.q_length,
             sequence.q_length ? int(ceil_div<u32>(max(keys, 0), WIDTH)) : 0};
   }
