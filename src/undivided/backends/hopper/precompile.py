@@ -133,9 +133,9 @@ def every_config() -> Iterator[Config]:
         yield from training_configs(dim, dim, **fields)
     yield from serving_configs(128, 128, page=16, **BLOCK_MASKS[0])
     for fields, length in itertools.product(({"mask": True}, BLOCK_MASKS[0], BLOCK_MASKS[-1]), (1, 2**16)):
-        yield from _topk_configs()
-    masked = _spec(64, 64, fields)
+        masked = _spec(64, 64, fields)
         yield from mask_plans.kernels(masked, _sizes(masked, length, length))
+    yield from _topk_configs()
     for dtype in variants.DTYPE_NAMES:
         for module, cache_dtype in itertools.product((appends, rotated_appends), (dtype, FP8)):
             yield module.kernel(dtype, cache_dtype)
