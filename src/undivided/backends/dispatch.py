@@ -23,6 +23,7 @@ _BORROWED = ("cudnn", "flash", "efficient")
 _PLAIN_ORDER = "hopper,cudnn,flash,triton,efficient,blockwise"
 _MASKED_ORDER = "hopper,triton,cudnn,flash,efficient,blockwise"
 _CPU_ORDER = _PLAIN_ORDER.replace("triton,", "")  # Triton's interpreter is for tests
+_UNTRIED_ORDER = "blockwise,hopper,triton"  # for options whose kernels have yet to run on a GPU
 _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
 _MOST_SPECS = 1024
 # How a refusal names a feature, where its field's name will not do.
@@ -139,13 +140,9 @@ def _automatic(problem: Problem) -> str:
     """The vendor's kernels are tuned for each card, but for plain calls: they skip no block of a mask."""
     if problem.q.is_cpu:
         return _CPU_ORDER
-    if (
-        problem.options.score
-        or problem.options.return_max
-        or problem.indices is not None
-        or problem.options.mask_key_block > 1
-    ):
-        return "blockwise"  # the kernels for these have not run on a GPU yet
+    options = problem.options
+    if options.score or options.return_max or problem.indices is not None or options.mask_key_block > 1:
+        return _UNTRIED_ORDER
     per_score = problem.bias, problem.mask, problem.mask_intervals, problem.mask_bits
     return _PLAIN_ORDER if all(tensor is None for tensor in per_score) else _MASKED_ORDER
 
@@ -179,7 +176,7 @@ def _kind(problem: Problem) -> str:
 
 def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None:
     gpu = devices.describe(problem.q.device)
-    if automatic and gpu and gpu.is_hopper and explanation.reasons["hopper"] == ((obstacle := jit.obstacle()),):
+    if automatic and gpu and gpu.is_hopper and explanation.reasons.get("hopper") == ((obstacle := jit.obstacle()),):
         warnings.warn(
             f"Undivided runs without its fastest kernels on this {gpu.name}, because {obstacle}", stacklevel=1
         )
@@ -194,6 +191,7 @@ def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None
     if log:
         print(f"undivided: {explanation}", file=sys.stderr)
     if slow:
-        warnings.warn(
-            f'No fused kernel takes this call (backend="blockwise" silences this). {explanation}', stacklevel=1
-        )
+        why = "No fused kernel takes this call"
+        if _automatic(problem) == _UNTRIED_ORDER:
+            why = 'The fused kernels for this call have not been tried on a GPU, and need backend="hopper" or "triton"'
+        warnings.warn(f'{why} (backend="blockwise" silences this). {explanation}', stacklevel=1)

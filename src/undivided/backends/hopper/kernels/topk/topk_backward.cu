@@ -5,8 +5,8 @@
 //   BY_KEYS    K        V         Q         dO         dK, dV    dQ
 //   otherwise  Q        dO        K         V          dQ        dK, dV
 //
-// The kept gradients stay in registers. The others are added to a sum in global memory, in no fixed order, and those
-// additions set the pace. They are computed transposed, since a product needs 64 rows and a block may have fewer.
+// The kept gradients stay in registers. The others are added to a sum in global memory, in no fixed order.
+// They are computed transposed, since a product needs 64 rows and a block may have fewer.
 // With V_IN_K, V is K's first columns, and with JOINS_DV its gradient is added to K's.
 //
 // Warpgroups
