@@ -9,21 +9,26 @@ from undivided.api.arguments.shared import Shared
 from undivided.backends import dispatch
 from undivided.core import devices
 
-OPTIONS = {
-    "score": lambda: {"score": ud.scores.relative(torch.empty(2, 9), 4)},
-    "return_max": lambda: {"return_max": True},
-    "indices": lambda: {"indices": torch.empty(1, 128, 1, 4, dtype=torch.int32)},
-    "blocks": lambda: {"mask": ud.masks.blocks(torch.empty(2, 2, dtype=torch.bool), 64)},
-}
+FP8 = torch.float8_e4m3fn
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_they_run_only_on_request(name):
+@pytest.mark.parametrize(
+    ("option", "dim", "cache_dtype", "is_tried"),
+    [
+        ("score", 128, torch.bfloat16, True),
+        ("score", 128, FP8, False),
+        ("score", 512, torch.bfloat16, False),
+        ("return_max", 512, torch.bfloat16, True),
+        ("return_max", 128, FP8, False),
+    ],
+)
+def test_they_run_only_on_request(option, dim, cache_dtype, is_tried):
     with devices.imagine(devices.typical("sm_90")) as device, device:
-        q = torch.empty(1, 128, 2, 64, dtype=torch.bfloat16)
-        assert ud.explain(q, q, q, **OPTIONS[name]()).backend == "blockwise"
+        q, k = (torch.empty(1, 128, 2, dim, dtype=dtype) for dtype in (torch.bfloat16, cache_dtype))
+        options = {option: option == "return_max" or ud.scores.relative(torch.empty(2, 9), 4)}
+        assert (ud.explain(q, k, k, **options).backend != "blockwise") == is_tried
         with ud.use_backends("hopper", "triton", "blockwise"):
-            assert ud.explain(q, q, q, **OPTIONS[name]()).backend != "blockwise"
+            assert ud.explain(q, k, k, **options).backend != "blockwise"
 
 
 def test_the_warning_says_how_to_ask(monkeypatch):
@@ -32,4 +37,4 @@ def test_the_warning_says_how_to_ask(monkeypatch):
     with devices.imagine(devices.typical("sm_90")) as device:
         q = torch.empty(1, 128, 2, 64, dtype=torch.bfloat16, device=device)
         with pytest.warns(UserWarning, match='have not been tried on a GPU, and need backend="hopper"'):
-            dispatch.choose(problems.dense(q, q, q, Shared(return_max=True)), "")
+            dispatch.choose(problems.dense(q, q.to(FP8), q.to(FP8), Shared(return_max=True)), "")

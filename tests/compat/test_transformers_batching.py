@@ -66,7 +66,8 @@ def main(device):
     expected = [eager.generate(row, **options)[0, row.numel() :].tolist() for row in rows]
     for model in models:
         with mock.patch.object(ud, "attention_varlen", wraps=ud.attention_varlen) as spy:
-            assert generate_batch(model) == expected
+            generated = generate_batch(model)
+        assert generated == expected, (model.config._attn_implementation, generated, expected)
         assert spy.called
 
 

@@ -168,18 +168,15 @@ def gpu(request):
     ],
 )
 def test_the_estimate_on_a_gpu(model, seq_q, seq_k, trains, gathers, gpu):
-    with ud.use_backends("hopper", "triton", "blockwise"):
-        assert pays(model, seq_q, seq_k, gpu, trains=trains) == gathers
+    assert pays(model, seq_q, seq_k, gpu, trains=trains) == gathers
 
 
 def test_a_gpu_gathers_only_on_a_fused_kernel(gpu):
     sizes = QWEN, 131072, 131072, gpu
-    assert not pays(*sizes)  # they are not the automatic choice
-    with ud.use_backends("hopper", "triton", "blockwise"):
-        assert pays(*sizes, deterministic=True, softcap=30.0, sinks=torch.empty(16, device=gpu))
-        assert not pays(*sizes, deterministic=True, trains=True)
-        assert not pays(*sizes, dropout=0.1)
-        assert not pays(QWEN, 1, 131072, gpu, dtype=torch.float32)
+    assert pays(*sizes, deterministic=True, softcap=30.0, sinks=torch.empty(16, device=gpu))
+    assert not pays(*sizes, deterministic=True, trains=True)
+    assert not pays(*sizes, dropout=0.1)
+    assert not pays(QWEN, 1, 131072, gpu, dtype=torch.float32)
     with ud.use_backends("cudnn", "blockwise"):
         assert not pays(*sizes)
 

@@ -70,7 +70,10 @@ def test_an_indexer_keeps_the_padding(ran):
     layers = {"layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
     ours, eager = pair(config_of("minimax_m3_vl_text", **TEXT, **index, **layers, head_dim=16, rotary_dim=8))
     assert_same(*(model(IDS, attention_mask=REAL)[0][REAL] for model in (copy.deepcopy(ours), eager)))
-    assert [problem.bias.isinf().any() for problem in ran] == [True, True]
+    assert [problem.mask[REAL.logical_not()[:, None, None].expand_as(problem.mask)].any() for problem in ran] == [
+        False,
+        False,
+    ]
 
 
 def test_a_class_that_is_looked_up_by_name(ran):

@@ -14,6 +14,7 @@ import torch
 from undivided import jit
 from undivided.backends import NAMES, Backend, Plan, empty, hopper, known_name, scope  # noqa: F401  (hopper loads now)
 from undivided.core import devices
+from undivided.core.fp8 import FP8
 from undivided.core.problem import TENSORS, Problem
 from undivided.core.spec import MASK_BLOCKS, Spec
 
@@ -23,7 +24,7 @@ _BORROWED = ("cudnn", "flash", "efficient")
 _PLAIN_ORDER = "hopper,cudnn,flash,triton,efficient,blockwise"
 _MASKED_ORDER = "hopper,triton,cudnn,flash,efficient,blockwise"
 _CPU_ORDER = _PLAIN_ORDER.replace("triton,", "")  # Triton's interpreter is for tests
-_UNTRIED_ORDER = "blockwise,hopper,triton"  # for options whose kernels have yet to run on a GPU
+_UNTRIED_ORDER = "blockwise,hopper,triton"  # for calls whose kernels have yet to run on a GPU
 _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
 _MOST_SPECS = 1024
 # How a refusal names a feature, where its field's name will not do.
@@ -140,11 +141,18 @@ def _automatic(problem: Problem) -> str:
     """The vendor's kernels are tuned for each card, but for plain calls: they skip no block of a mask."""
     if problem.q.is_cpu:
         return _CPU_ORDER
-    options = problem.options
-    if options.score or options.return_max or problem.indices is not None or options.mask_key_block > 1:
+    if _is_untried(problem):
         return _UNTRIED_ORDER
     per_score = problem.bias, problem.mask, problem.mask_intervals, problem.mask_bits
     return _PLAIN_ORDER if all(tensor is None for tensor in per_score) else _MASKED_ORDER
+
+
+def _is_untried(problem: Problem) -> bool:
+    options = problem.options
+    if problem.k.dtype is FP8:
+        return options.score is not None or options.return_max
+    is_wide = max(problem.q.shape[-1], problem.v.shape[-1]) > 256
+    return options.score is not None and is_wide and not options.needs_grad
 
 
 def load(name: str) -> Backend:
