@@ -98,11 +98,16 @@ def allowing_transforms() -> Iterator[None]:
     If a dispatch mode has called its operator, the dispatcher skips torch.func's keys. And torch.func refuses to run
     among hooks for saved tensors, such as those of `save_on_cpu`.
     """
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchGradWrapper", "FuncTorchDynamicLayerBackMode"):
-        excluded = excluded.remove(getattr(torch.DispatchKey, name))
-    with _without_hooks(), torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+    keys = "FuncTorchDynamicLayerFrontMode", "FuncTorchGradWrapper", "FuncTorchDynamicLayerBackMode"
+    with _without_hooks(), _not_skipping(*keys):
         yield
+
+
+def _not_skipping(*keys: str) -> contextlib.AbstractContextManager[object]:
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in keys:
+        excluded = excluded.remove(getattr(torch.DispatchKey, key))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 @contextlib.contextmanager
@@ -251,11 +256,8 @@ def decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
     """Records gradients, and saves tensors in the plain way, even in an operator's kernel or under checkpointing."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
-        excluded = excluded.remove(getattr(torch.DispatchKey, name))
-    included = torch._C._dispatch_tls_local_include_set()
-    with _without_hooks(), torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+    keys = "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
+    with _without_hooks(), _not_skipping(*keys), torch.enable_grad():
         yield
 
 

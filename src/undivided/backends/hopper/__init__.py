@@ -6,7 +6,7 @@ import torch
 
 from undivided import jit
 from undivided.backends.common.batches import fits_32_bits
-from undivided.backends.common.expressions import lowering, tensors
+from undivided.backends.common.expressions import tensors
 from undivided.backends.common.plans import KernelPlan
 from undivided.backends.hopper import score_code, variants
 from undivided.backends.hopper.arguments import SCORE_ARGUMENTS
@@ -55,12 +55,8 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield "takes a tree_mask only without gradients"
     if spec.indexed:
         yield from lists.refusals(spec)
-    elif spec.score is not None:
-        yield from tensors.refusals(spec)
-        if obstacle := lowering.obstacle(spec.score, spec.options.needs_grad, score_code.has_code):
-            yield obstacle
-        elif len(score_code.code(spec.score, spec.options.needs_grad).arguments) > SCORE_ARGUMENTS:
-            yield f"takes at most {SCORE_ARGUMENTS} addresses, sizes and strides for a score function's tensors"
+    else:
+        yield from tensors.refusals(spec, score_code.has_code, SCORE_ARGUMENTS)
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:

@@ -73,7 +73,7 @@ class Pages:
 
 @struct
 class ListBounds:
-    """Ranges. The last two count K's rows through the batch, and mean nothing with pages."""
+    """Ranges. The last four count K's rows through the batch, and mean nothing with pages."""
 
     first: I32  # the keys of the list's row of the table
     end: I32

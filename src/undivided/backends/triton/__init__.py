@@ -11,7 +11,9 @@ import torch
 from undivided.backends.common.batches import fits_32_bits
 from undivided.backends.common.expressions import tensors
 from undivided.backends.common.plans import KernelPlan
-from undivided.backends.triton import functions, topk
+from undivided.backends.triton import topk
+from undivided.backends.triton.arguments import MOST_SCORE_ARGUMENTS
+from undivided.backends.triton.functions.operations import has_code
 from undivided.core import devices
 from undivided.core.fp8 import FP8
 from undivided.core.problem import Problem, Sizes
@@ -38,7 +40,7 @@ def refusals(spec: Spec) -> Iterator[str]:
         yield reason
     if spec.dtype not in _DTYPES:
         yield f"takes float16, bfloat16, float32 and FP8, not {spec.dtype}"
-    if "indices" in spec.given:
+    if spec.indexed:
         yield from topk.refusals(spec)
         return
     widest, gpu = max(spec.dim, spec.dim_v), devices.describe(spec.device)
@@ -52,7 +54,7 @@ def refusals(spec: Spec) -> Iterator[str]:
     if spec.tree and spec.options.needs_grad:
         yield "gives no gradients with a tree_mask"
     if not reason:  # lowering a function takes a while, which a call on a CPU is spared
-        yield from functions.refusals(spec)
+        yield from tensors.refusals(spec, has_code, MOST_SCORE_ARGUMENTS)
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
@@ -72,7 +74,7 @@ def plan(spec: Spec) -> KernelPlan:
     from undivided.backends.triton.backward import BackwardPass
     from undivided.backends.triton.forward import ForwardPass
 
-    passes = topk.passes() if "indices" in spec.given else (ForwardPass, BackwardPass)
+    passes = topk.passes() if spec.indexed else (ForwardPass, BackwardPass)
     if devices.describe(spec.device) is not None:
         return KernelPlan(spec, *passes)
     from undivided.backends.triton.interpreter import InterpretedPlan

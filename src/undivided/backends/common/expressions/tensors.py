@@ -1,12 +1,12 @@
 """What a launch tells an expression about its tensors, and the sums in which their gradients arrive."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from undivided.backends.common.expressions.lowering import SUM_BYTES
+from undivided.backends.common.expressions.lowering import SUM_BYTES, lower, obstacle
 from undivided.backends.common.expressions.nodes import LONGEST_AXIS, Node
 from undivided.core.problem import Problem
 from undivided.core.spec import ScoreFunction, Spec
@@ -15,9 +15,17 @@ from undivided.core.spec import ScoreFunction, Spec
 _MOST_COPIES, _MOST_FLOATS = 128, 2**20
 
 
-def refusals(spec: Spec) -> Iterator[str]:
-    if spec.options.deterministic and spec.score and spec.score.learns:
+def refusals(spec: Spec, has_code: Callable[[Node], bool], most_arguments: int) -> Iterator[str]:
+    """Why a back end cannot take the call's score function."""
+    function, needs_grad = spec.score, spec.options.needs_grad
+    if function is None:
+        return
+    if spec.options.deterministic and function.learns:
         yield "adds up the gradients of a score function's tensors in no fixed order, so takes no deterministic=True"
+    if reason := obstacle(function, needs_grad, has_code):
+        yield reason
+    elif len(lower(function, needs_grad).arguments()) > most_arguments:
+        yield f"takes at most {most_arguments} addresses, sizes and strides for a score function's tensors"
 
 
 def size_refusals(problem: Problem) -> Iterator[str]:
