@@ -80,7 +80,8 @@ def test_bad_offsets_and_pages_stay_in_bounds(target, monkeypatch):
         indices=integers([0, 3, 3, 4, 2**29], target.device).expand(3, 1, 5),
         backend=target.backend,
     )
-    assert ((out >= 0) & (out <= 1)).all()  # a page that does not exist is hidden, or reads as zeros
+    least = 0 if target.backend == "hopper" else 1  # which reads a page that does not exist as zeros; Triton hides it
+    assert ((out >= least) & (out <= 1)).all()
 
 
 @kernels
