@@ -47,6 +47,7 @@ class Launched(NamedTuple):
     stream: int
     argument: bytes
     allocations: int = 0  # made before it
+    starts_early: bool = False
 
     def fields(self):
         """By dotted names, each with whether it is an address."""
@@ -113,7 +114,8 @@ class FakeGpu:
         name = self._names[kernel.value]
         (kind,) = (kind for file, kind in _ARGUMENTS.items() if name.startswith(f"undivided_{file}_"))
         argument = ctypes.string_at(parameters[0], ctypes.sizeof(kind))
-        self.launches.append(Launched(name, config._obj.grid_x, config._obj.stream, argument, len(self.allocations)))
+        blocks, stream, starts_early = config._obj.grid_x, config._obj.stream, bool(config._obj.attribute_count)
+        self.launches.append(Launched(name, blocks, stream, argument, len(self.allocations), starts_early))
         return self.status
 
 

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     index_block: int = 1  # keys for each entry of `indices`
     mask_key_block: int = 1  # keys for each word of `mask_bits`
     mask_query_block: int = 1  # its bits are alike in runs of so many queries, which only guides the choice of tiles
+    sm_margin: int = 0  # SMs that persistent kernels leave free. A hint and no feature: any back end may pass it over
 
 
 class Sizes(NamedTuple):

@@ -98,7 +98,7 @@ class Spec:
         """All that a back end must support. A new field of `Problem` or `Options` shows up here by itself."""
         options = self.options
         used = {name for name, default in Options._field_defaults.items() if getattr(options, name) != default}
-        return self.given | (used - {"axes"}) | ({"fp8"} if self.fp8_cache else set())
+        return self.given | (used - {"axes", "sm_margin"}) | ({"fp8"} if self.fp8_cache else set())
 
     @cached_property
     def score(self) -> ScoreFunction | None:

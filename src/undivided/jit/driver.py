@@ -137,13 +137,13 @@ class _LaunchConfig:
 class Launch:
     """A kernel, and the addresses of its parameters. A call copies what they hold then. It serves one thread."""
 
-    def __init__(self, kernel: Kernel, *parameters: int) -> None:
+    def __init__(self, kernel: Kernel, *parameters: int, may_start_early: bool = True) -> None:
         self._early = early = structs.new(_LaunchAttribute)
         early.id, early.value[0] = _PROGRAMMATIC_STREAM_SERIALIZATION, 1
         self._config = config = structs.new(_LaunchConfig)
         config.grid_y = config.grid_z = config.block_y = config.block_z = 1
         config.block_x, config.shared_bytes = kernel.threads, kernel.shared_bytes
-        config.attributes, config.attribute_count = structs.address(early), kernel.starts_early
+        config.attributes, config.attribute_count = structs.address(early), kernel.starts_early and may_start_early
         pointers = (ctypes.c_void_p * len(parameters))(*parameters)
         self._launch = functools.partial(
             _library().cuLaunchKernelEx, structs.reference(config), kernel.handle, pointers, None

@@ -38,6 +38,16 @@ class Shared(NamedTuple):
     index_block: Any = 1
 
 
+class WithMargin(NamedTuple):
+    """What an adapter passes as `deterministic` to set `Options.sm_margin`, which has no keyword.
+
+    It is thus part of a shortcut's signature, and costs other calls nothing. The adapter checks the margin.
+    """
+
+    deterministic: bool | None
+    sm_margin: int
+
+
 def with_options(
     shared: Shared,
     q: Tensor,
@@ -74,6 +84,8 @@ def with_options(
         left, right, fields["q_offset"] = _near(left, right, offset, "alibi_slopes" in fields or "score" in later)
 
     deterministic = shared.deterministic
+    if type(deterministic) is WithMargin:
+        deterministic, later["sm_margin"] = deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     given = shared.scale, left, right, shared.softcap, shared.dropout, deterministic, shared.return_lse

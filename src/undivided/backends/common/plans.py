@@ -23,6 +23,7 @@ class Machine:
     """One thread's view of a GPU. It serves a call once `follow` has said True."""
 
     is_gpu = True
+    may_start_early = True  # a launch, while the kernel before it still runs
 
     def __init__(self, device: torch.device) -> None:
         gpu = devices.describe(device)

@@ -1,6 +1,7 @@
 """Our sm_90a kernels: `*_tiles` choose them, `source` writes them out, and `forward` and `backward` launch them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -68,12 +69,22 @@ def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
         yield from tensors.size_refusals(problem)
 
 
+class _Plan(KernelPlan):
+    """Under `sm_margin` its passes see a GPU of fewer SMs, though enough for one CTA or one pair."""
+
+    def __init__(self, spec: Spec, *passes: Any) -> None:
+        super().__init__(spec, *passes)
+        if margin := spec.options.sm_margin:
+            self._machine.sms = max(self._machine.sms - margin, 2 if variants.may_pair(spec) else 1)
+            self._machine.may_start_early = False  # the next kernel's CTAs would wait on the SMs that were left free
+
+
 def plan(spec: Spec) -> KernelPlan:
     if spec.indexed:
-        return KernelPlan(spec, ForwardPass, TopkBackwardPass)
+        return _Plan(spec, ForwardPass, TopkBackwardPass)
     if short_tiles.serves(spec):
-        return KernelPlan(spec, ForwardChoice, BackwardChoice)
-    return KernelPlan(spec, ForwardPass, BackwardPass)
+        return _Plan(spec, ForwardChoice, BackwardChoice)
+    return _Plan(spec, ForwardPass, BackwardPass)
 
 
 def compile_obstacle(capability: tuple[int, int]) -> str | None:

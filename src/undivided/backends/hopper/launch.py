@@ -59,7 +59,8 @@ def first_with_room(choices: Sequence[Sequence[_Config]]) -> Sequence[_Config]:
 
 def bound(config: Config, machine: Machine, argument: object) -> driver.Launch:
     """The caller keeps the argument alive."""
-    return driver.Launch(_kernel(config, machine.index), structs.address(argument))
+    kernel = _kernel(config, machine.index)
+    return driver.Launch(kernel, structs.address(argument), may_start_early=machine.may_start_early)
 
 
 def _cubin(config: Config) -> bytes:

@@ -1,9 +1,11 @@
 """Translates the arguments that only FlashAttention 3 has."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
 
+from undivided.api.arguments.shared import WithMargin
 from undivided.api.calls import Descale
 from undivided.compat import _flash, _flash_cache, _flash_qv
 from undivided.compat._flash_cache import Cache, Rotary, Tokens
@@ -18,6 +20,15 @@ def descale(
     if checks.tensor("k", k, checks.INPUTS).dtype is not FP8:
         return None
     return q_descale if q.dtype is FP8 else None, k_descale, v_descale
+
+
+def add_margin(options: _flash.Options, sm_margin: object) -> None:
+    """Callers skip it for a plain 0."""
+    margin = operator.index(_flash.integer("sm_margin", sm_margin))  # a tracer must fix it, for the operator
+    if margin < 0:
+        raise ValueError(f"sm_margin must be at least 0, got {margin}; it counts the SMs to leave free")
+    if margin:
+        options["deterministic"] = WithMargin(options["deterministic"], margin)
 
 
 def attend_to_cache(

@@ -57,6 +57,8 @@ def _flash_attn_forward(
     window = _window(window_size_left, window_size_right, window_size)
     options = _flash.options(softmax_scale, causal, window, softcap, True)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
+    if type(sm_margin) is not int or sm_margin:
+        _extras.add_margin(options, sm_margin)
     chunk, out = _flash.integer("attention_chunk", attention_chunk), out if out_ is None else out_
     if out is not None:
         checks.tensor("out", out, (fp8.out_dtype(q.dtype),), q.device)
@@ -106,11 +108,14 @@ def _flash_attn_backward(
     """Fills dq, dk and dv, and returns each row's dout.out. `out` and the LSE may cover more keys than k has."""
     checks.tensor("k", k, checks.FLOATS)
     window = _window(window_size_left, window_size_right, window_size)
+    options = _flash.options(softmax_scale, is_causal or causal, window, softcap, True, deterministic)
+    if type(sm_margin) is not int or sm_margin:
+        _extras.add_margin(options, sm_margin)
     attend = partial(
         _flash_layouts.attend,
         qv=None,
         where=Sequences(cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k),
-        options=_flash.options(softmax_scale, is_causal or causal, window, softcap, True, deterministic),
+        options=options,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
     )
