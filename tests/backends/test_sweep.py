@@ -105,7 +105,7 @@ def test_the_sweep_covers_every_option_and_edge(trials):
     assert len(set(cases)) >= 2000
     used = Counter(f.name for case in cases for f in fields(case) if getattr(case, f.name) != f.default)
     rare = {f.name for f in fields(CacheCase) if used[f.name] < 20}
-    assert rare == {"left_padded_queries", "gpu_only", "ours_only"}
+    assert rare == {"left_padded_queries", "gpu_only", "ours_only", "score", "return_max"}
     assert {"noise", "tiles", "&", "|", *FORMS} == {word for t in trials for word in (t.mask_form or "").split()}
 
     trained = [trial.case for trial in trials if trial.mode.gradients and trial.case.packed_q is None]

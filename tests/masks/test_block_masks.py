@@ -10,6 +10,7 @@ import torch
 import undivided as ud
 from support.fake_gpu import fake_gpu
 from support.mask_cases import BLOCKWISE, HOPPER, MATH, attend, check, inputs, problem_of, with_gradients
+from support.mask_cases import drawn_blocks as drawn
 from support.oracle import assert_identical
 from support.spies import LargestTensor
 from support.targets import GRAD, OUT, TRITON, on
@@ -18,16 +19,6 @@ from undivided.backends.hopper import block_tiles
 
 pytestmark = pytest.mark.usefixtures("seeded", "no_gpu_but_hopper")
 every_backend, only_hopper = on([MATH, BLOCKWISE, HOPPER, TRITON]), on([HOPPER])
-
-
-def drawn(size, seq_q, seq_k, outer=(2, 4), device="cpu", share=0.4):
-    """A mask, and the booleans that say the same. One block of queries sees nothing, and one of keys is never seen."""
-    rows, keys = (size, size) if isinstance(size, int) else size
-    selection = torch.rand(*outer, -(-seq_q // rows), -(-seq_k // keys)) < share
-    if min(selection.shape[-2:]) > 2:
-        selection[..., 1, :] = selection[..., 1] = False
-    visible = selection.repeat_interleave(rows, -2).repeat_interleave(keys, -1)[..., :seq_q, :seq_k]
-    return masks.blocks(selection.to(device), size), visible
 
 
 # The value

@@ -12,31 +12,14 @@ from support.cache_cases import LATENT, LENGTHS, MIXED, cached
 from support.caches import Stored
 from support.calls import build, padding
 from support.cases import FP16, Case, packed
+from support.checking import Prepared
 from support.oracle import Oracle, assert_identical, assert_zero_in_padding
 from support.running import results, sizes
-from support.score_functions import FUNCTIONS, MORE_FUNCTIONS, drawn
+from support.score_functions import FUNCTIONS, MORE_FUNCTIONS, additive, capped, drawn, entangled
 from support.targets import GENERAL, LSE, LSE_GRAD, TRITON, on
 
 kernels = on([GENERAL, TRITON])
 pytestmark = pytest.mark.usefixtures("seeded")
-
-
-@ud.scores.function
-def additive(score, b, h, p, j, gate, table, slopes):
-    """A gradient for each way to sum."""
-    return score + gate[b, h, p] - gate[b, h, j] * 0.5 + table[h, j - p] - slopes[h] * (p - j).abs() / 300
-
-
-@ud.scores.function
-def entangled(score, b, h, p, j, gate, table, slopes):
-    """Its derivatives read the score, and it hides some keys."""
-    mixed = torch.tanh(score * slopes[h]) * table[h, j - p] + gate[b, h, p] * gate[b][h][j]
-    return torch.where((p + 2 * j + h) % 5 == 0, -torch.inf, mixed)
-
-
-@ud.scores.function
-def capped(score, b, h, p, j, gate, table, slopes):
-    return 3 * torch.tanh(score / 3) + table[h, p - j].detach()
 
 
 def with_score(call, function, learns=True):
@@ -211,6 +194,44 @@ def assert_close_to_math(call, backend, learned=()):
 def test_serving(target, function, name):
     call = Stored(SERVING[name], target.device).call
     assert_close_to_math(with_score(call, function, learns=False) if function else call, target.backend)
+
+
+FP8_CALLS = {
+    "cache-decode": cached(LENGTHS, 16, fp8="kv"),
+    "cache-prefill": cached([700, 300], seq_q=200, fp8="kv"),
+    "cache-latent": cached([700, 1300], 64, fp8="kv", **LATENT),
+    "queries-decode": cached([700, 129, 1281], 16, fp8="qkv"),
+    "queries-prefill": cached([700, 300], seq_q=200, fp8="qkv", cache=False),
+}
+
+
+@kernels
+@pytest.mark.parametrize("name", FP8_CALLS)
+def test_a_function_with_fp8(target, name):
+    Stored(replace(FP8_CALLS[name], score="additive"), target.device).check(target)
+
+
+@kernels
+@pytest.mark.parametrize("name", FP8_CALLS)
+def test_the_maximum_with_fp8(target, name):
+    Stored(replace(FP8_CALLS[name], return_max=True), target.device).check(target)
+
+
+@kernels
+@pytest.mark.parametrize(("dim", "v_dim"), [(512, 512), (576, 512)])
+def test_a_function_of_wide_heads_without_gradients(target, dim, v_dim):
+    """On Hopper a pair of CTAs takes the first, and a single one the second."""
+    Prepared(Case(dim=dim, v_dim=v_dim, causal=True, score="additive"), target.device).check(target, LSE)
+
+
+@kernels
+@pytest.mark.parametrize(
+    "case",
+    [cached(LENGTHS, 64, seq_q=2, **LATENT), cached(LENGTHS, 16, dim=320)],
+    ids=["latent", "values_apart"],
+)
+def test_a_function_of_wide_heads_while_decoding(target, case):
+    Stored(replace(case, score="additive"), target.device).check(target)
 
 
 @kernels

@@ -166,7 +166,7 @@ class Stored:
         if case.append:
             for actual, expected in zip(self.call[1:3], self._caches_after, strict=True):
                 torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
-        by_token = {name: x.mT if name == "lse" else x for name, x in results.items()}
+        by_token = {name: x if name == "out" else x.mT for name, x in results.items()}
         if case.packed_q is None:
             by_token = {name: x.flatten(0, 1) for name, x in by_token.items()}
         else:
@@ -175,9 +175,7 @@ class Stored:
         fp8_weights = "q" in case.fp8 and target.backend == "hopper"
         for members in self._batches():
             rows = self._rows(members, spare=len(self.q))
-            part = {name: x[rows] for name, x in by_token.items()}
-            if "lse" in part:
-                part["lse"] = part["lse"].mT
+            part = {name: x[rows] if name == "out" else x[rows].mT for name, x in by_token.items()}
             try:
                 with torch.no_grad():
                     Oracle(self._padded_call(members), fp8_weights).check(part, in_runs=target.ours)
@@ -218,6 +216,8 @@ class Stored:
             options["tree_mask"] = pad_sequence([self._tree(index) for index in members], batch_first=True)
         if case.alibi == "bh":
             options["alibi_slopes"] = own(options["alibi_slopes"])
+        if score := options.get("score"):
+            options["score"] = type(score)(score._program, tuple(own(x) if x.dim() == 3 else x for x in score._tensors))
         if "descale" in options:
             options["descale"] = [own(x) for x in options["descale"]]
         q = self._take(self.q, self._rows(members, spare=0))

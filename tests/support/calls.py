@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from support import score_functions
 from support.cases import BF16, FP8
 
 
@@ -175,7 +176,7 @@ def _tree_mask(case, normal):
 
 def options_of(case, device, normal):
     """Only those that the case sets."""
-    names = ("causal", "window", "scale", "softcap", "dropout", "deterministic", "layout", "q_offset")
+    names = ("causal", "window", "scale", "softcap", "dropout", "deterministic", "layout", "q_offset", "return_max")
     options = {name: getattr(case, name) for name in names if getattr(case, name) != getattr(type(case), name)}
     if case.packed_q is None:
         batch = case.batch if isinstance(case.batch, tuple) else (case.batch,)
@@ -204,4 +205,11 @@ def options_of(case, device, normal):
         options["tree_mask"] = _tree_mask(case, normal).to(device)
     if case.sinks:
         options["sinks"] = (normal(case.heads) + 3).to(device, torch.promote_types(case.dtype, torch.float32))
+    if case.score:
+        keys = case.seq_k if case.packed_q is None else max(case.kv_lengths or case.packed_k or case.packed_q)
+
+        def draw(*sizes):
+            return normal(*sizes).to(device).requires_grad_(not case.deterministic)
+
+        options["score"] = score_functions.named(case.score, math.prod(batch), case.heads, keys, draw)
     return options

@@ -71,6 +71,8 @@ class Case:
     sinks: bool = False
     # A `tree_mask` of ancestors for each sequence ("b") or for all ("1"), or "any" booleans, which are no tree.
     tree: str | None = None
+    score: str | None = None  # see `score_functions.named`. Its tensors learn, unless the case is deterministic
+    return_max: bool = False
 
     scores: str = "random"
     q_strides: str = "contiguous"

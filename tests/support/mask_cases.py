@@ -126,6 +126,16 @@ def tiled(shape, generator=None):
     return torch.rand(shape, generator=generator) < density
 
 
+def drawn_blocks(size, seq_q, seq_k, outer=(2, 4), device="cpu", share=0.4):
+    """A mask, and the booleans that say the same. One block of queries sees nothing, and one of keys is never seen."""
+    rows, keys = (size, size) if isinstance(size, int) else size
+    selection = torch.rand(*outer, -(-seq_q // rows), -(-seq_k // keys)) < share
+    if min(selection.shape[-2:]) > 2:
+        selection[..., 1, :] = selection[..., 1] = False
+    visible = selection.repeat_interleave(rows, -2).repeat_interleave(keys, -1)[..., :seq_q, :seq_k]
+    return masks.blocks(selection.to(device), size), visible
+
+
 def changing_mask(device, seq, seed):
     """Every kind of part, with contents that depend on the seed, and its booleans."""
     generator, (i, j) = torch.Generator().manual_seed(seed), grid(seq, seq)

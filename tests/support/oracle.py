@@ -7,9 +7,9 @@ Plain PyTorch is `math` with every step in the inputs' dtype. The floor has two 
   dO . O from the rounded output, and an error there acts exactly like a gradient on the LSE. This part matters only
   where the true gradient cancels, as it does for a row with one key.
 
-Two things are stricter than the rule. The LSE is held to plain PyTorch in float32, since it is returned in float32.
-And our own back ends must meet the rule in every run of `RUN` tokens, or the large values of a short row would hide a
-wrong key in a long one.
+Two things are stricter than the rule. The LSE is held to plain PyTorch in float32, since it is returned in float32, and
+so is the largest score, which for a row of one key is the LSE. And our own back ends must meet the rule in every run of
+`RUN` tokens, or the large values of a short row would hide a wrong key in a long one.
 
 For FP8, plain PyTorch works in the output's dtype. A kernel that multiplies on the FP8 tensor cores has to round the
 probabilities to FP8 as well, and is held to twice the error that this rounding and that of the output alone make.
@@ -104,9 +104,9 @@ class Evaluation:
         problem = problem_of(type(call)(*(options.pop(name) for name in "qkv"), options))
         widely = mock.patch.object(score_functions, "apply", _apply_widely)
         with _Fp8Weights() if fp8_weights else contextlib.nullcontext(), widely:
-            out, lse = math.attend(problem, dtype)
+            out, lse, largest = math._results(problem, dtype)
         self.out = out.reshape(*call.q.shape[:-1], -1)
-        self.lse = lse.reshape(*call.q.shape[:-3], *lse.shape[1:])
+        self.lse, self.max = (x.reshape(*call.q.shape[:-3], *x.shape[1:]) for x in (lse, largest))
 
     def gradients(self, d_out, d_lse):
         outputs, leaves = (self.out, self.lse)[: 1 + self.lse.requires_grad], list(self.leaves.values())
@@ -125,9 +125,9 @@ class Oracle:
         self._gradients = {}
 
     @functools.cached_property
-    def _plain_lse(self):
+    def _plain_widely(self):
         with torch.no_grad():
-            return Evaluation(self.call, self.wide).lse
+            return Evaluation(self.call, self.wide)
 
     @functools.cached_property
     def _sensitivities(self):
@@ -150,17 +150,17 @@ class Oracle:
         if "dq" in results:
             exact_gradients, plain_gradients = self.gradients("lse" in results)
             exact, plain = exact | exact_gradients, plain | plain_gradients
-        if "lse" in results:
-            exact["lse"] = self.exact.lse.detach()
+        exact |= {"lse": self.exact.lse.detach(), "max": self.exact.max}
 
-        dtypes = {"out": self.call.out_dtype, "lse": self.wide} | {name: x.dtype for name, x in inputs.items()}
+        dtypes = {"out": self.call.out_dtype, "lse": self.wide, "max": self.wide}
+        dtypes |= {name: x.dtype for name, x in inputs.items()}
         verdicts = {}
         for name, x in results.items():
             assert x.shape == exact[name].shape, name
             assert x.dtype == dtypes[name], name
             error = _distance(x, exact[name])
-            if name == "lse":
-                verdicts[name] = error, self._lse_tolerance()
+            if name in ("lse", "max"):
+                verdicts[name] = error, self._row_tolerance(exact[name], getattr(self._plain_widely, name))
                 continue
             size = exact[name].abs()
             if name != "out":
@@ -179,14 +179,13 @@ class Oracle:
         wrong = [name for name, ok in zip(verdicts, passed, strict=True) if not ok]
         assert not wrong, "\n".join(_describe(name, results[name], exact[name], *verdicts[name]) for name in wrong)
 
-    def _lse_tolerance(self):
-        exact = self.exact.lse.detach()
+    def _row_tolerance(self, exact, plain):
         # A 16-bit kernel may take its exponentials to little more than 16-bit precision.
         floor = torch.finfo(self.call.out_dtype).eps / 16
         floor += ACCUMULATION * torch.finfo(self.wide).eps * (1 + exact.nan_to_num(0, 0, 0).abs())
         if self.fp8_weights:
             floor += (self.call.q.shape[-1] / 32 + 1) * 2**-13 * (1 + exact.nan_to_num(0, 0, 0).abs())
-        return 2 * _distance(self._plain_lse, exact).nan_to_num(0, 0).max() + floor
+        return 2 * _distance(plain, exact).nan_to_num(0, 0).max() + floor
 
 
 def _distance(x, exact):

@@ -1,9 +1,11 @@
-"""Score functions that between them use every kind of operation, and random ones."""
+"""Score functions that between them use every kind of operation, random ones, and those that a case can name."""
 
 import math
 
 import torch
 import torch.nn.functional as F
+
+import undivided as ud
 
 # x has floats and two axes, and n integers and one.
 FUNCTIONS = {
@@ -90,3 +92,37 @@ def drawn(rng, depth):
     operation = rng.choice(rng.choice([UNARY, BINARY, BINARY]))
     parts = [drawn(rng, rng.randrange(depth)) for _ in range(1 if operation in UNARY else 2)]
     return lambda *given: operation(*(part(*given) for part in parts))
+
+
+@ud.scores.function
+def additive(score, b, h, p, j, gate, table, slopes):
+    """A gradient for each way to sum."""
+    return score + gate[b, h, p] - gate[b, h, j] * 0.5 + table[h, j - p] - slopes[h] * (p - j).abs() / 300
+
+
+@ud.scores.function
+def entangled(score, b, h, p, j, gate, table, slopes):
+    """Its derivatives read the score, and it hides some keys."""
+    mixed = torch.tanh(score * slopes[h]) * table[h, j - p] + gate[b, h, p] * gate[b][h][j]
+    return torch.where((p + 2 * j + h) % 5 == 0, -torch.inf, mixed)
+
+
+@ud.scores.function
+def capped(score, b, h, p, j, gate, table, slopes):
+    return 3 * torch.tanh(score / 3) + table[h, p - j].detach()
+
+
+@ud.scores.function
+def gated(score, b, h, p, j, gate, table, slopes):
+    """Loads for each query and for each key. One of their gradients reads the score, and it hides some keys."""
+    return torch.where((p + j + h) % 7 == 3, -torch.inf, score * gate[b, h, j].sigmoid() + gate[b, h, p])
+
+
+NAMED = {"additive": additive, "capped": capped, "gated": gated}
+
+
+def named(name, sequences, heads, keys, draw):
+    """One of `NAMED`, or "relative". Only a tensor of three axes goes by the sequence, and some indices are clamped."""
+    if name == "relative":
+        return ud.scores.relative(draw(heads, keys + 1), keys // 2)
+    return NAMED[name](draw(sequences, heads, keys * 3 // 4 + 1), draw(heads, 99), draw(heads))

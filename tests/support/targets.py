@@ -81,7 +81,7 @@ class Target(NamedTuple):
         return reasons
 
     def run(self, call, mode, poison=True):
-        """The results by name: "out", "lse", "dq", "dk", "dv", "dbias" and "dsinks". A refusal skips the test."""
+        """The results by name: "out", "lse", "max", and gradients such as "dq". A refusal skips the test."""
         if reasons := self.refusal(call, mode):
             pytest.skip(f"{self.backend}: {reasons}")
         poison = poison and call.q.is_cuda
@@ -93,16 +93,16 @@ class Target(NamedTuple):
             poison_free_memory()
         with torch.set_grad_enabled(mode.gradients):
             returned = function_of(call)(*tensors, **options)
-            out, lse = returned if mode.lse else (returned, None)
-            out = _swap_layout(out, call)
-        results = {"out": out, "lse": lse} if mode.lse else {"out": out}
+            results = _by_name(returned, options)
+            out = results["out"] = _swap_layout(results["out"], call)
         if mode.gradients:
             upstream = [torch.ones_like(out) if call.d_out is None else call.d_out]
             if mode.lse:
-                upstream.append(torch.zeros_like(lse) if call.d_lse is None else call.d_lse)
+                upstream.append(torch.zeros_like(results["lse"]) if call.d_lse is None else call.d_lse)
             if poison:
                 poison_free_memory()
-            gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstream)
+            outputs = [x for name, x in results.items() if name != "max"]
+            gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
             results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
         return {name: x.detach() for name, x in results.items()}
 
@@ -110,9 +110,11 @@ class Target(NamedTuple):
         """As `run` with the LSE, but `out` gets the output. It has the axes of the call's q."""
         tensors, options = self._arguments(call, LSE, _leaves(call, LSE))
         given = _swap_layout(out, call)
-        returned, lse = function_of(call)(*tensors, **options, out=given)
-        assert returned is given
-        return {"out": out, "lse": lse}
+        if "dropout" in options:
+            torch.manual_seed(DROPOUT_SEED)
+        results = _by_name(function_of(call)(*tensors, **options, out=given), options)
+        assert results["out"] is given
+        return results | {"out": out}
 
     def _arguments(self, call, mode, leaves):
         options = call.options_with(leaves) | {"return_lse": mode.lse, "backend": self.backend}
@@ -149,6 +151,11 @@ def function_of(call):
     if "cache_lengths" in call.options:
         return ud.attention_with_cache
     return ud.attention_varlen if call.packed else ud.attention
+
+
+def _by_name(returned, options):
+    names = ["out", *(name for name in ("lse", "max") if options.get(f"return_{name}"))]
+    return dict(zip(names, returned if len(names) > 1 else [returned], strict=True))
 
 
 def _leaves(call, mode):
