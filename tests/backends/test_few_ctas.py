@@ -8,12 +8,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from support import mask_cases
 from support.cache_cases import EVERYTHING, LATENT, CacheCase, cached
 from support.caches import Stored
+from support.calls import build
 from support.cases import FP32, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import forget_plans
 from support.targets import GENERAL, LSE_GRAD, SHORT, TRITON, on
+from support.topk_cases import TopkCase
 from undivided.backends.hopper import backward, source
 from undivided.core import devices
 
@@ -41,7 +44,24 @@ CASES = {
     "tree": cached([2500], 16, seq_q=20, heads=4, kv_heads=1, tree="b", window=(2000, 0)),
     "decode-mask": cached([2500], seq_q=3, heads=4, kv_heads=1, mask="b1qk", bias="1hqk"),
     "fp8_q": cached([330] * 2, capacity=330, seq_q=200, fp8="qkv", cache=False),
+    # A tile has at least six blocks, whether its rows are queries or keys.
+    "score-relative": Case(batch=1, seq_q=780, seq_k=800, dim=128, score="relative"),
+    "score-gated": replace(TRAINING, dim=64, causal=True, score="gated"),
+    "score-paged": cached(LENGTHS, 16, seq_q=2, score="additive"),
+    "return_max": replace(TRAINING, causal=True, return_max=True),
+    "return_max-split": cached([2500], heads=4, kv_heads=1, return_max=True),
 }
+# Every list has entries that are out of range. Hopper's backward runs by keys for blocks of 64, and else by queries.
+CHOOSING = Case(seq_q=24, seq_k=290, heads=8, kv_heads=2, dim=128, causal=True)
+TOPK_CASES = {
+    "tokens": TopkCase(CHOOSING, 200),
+    "tokens-latent": TopkCase(replace(CHOOSING, seq_q=6, heads=64, kv_heads=1, dim=576, v_dim=512), 200, v_in_k="view"),
+    "blocks_of_16": TopkCase(CHOOSING, 12, 16),
+    "blocks_of_64": TopkCase(replace(CHOOSING, seq_q=90), 4, 64),
+    "paged": TopkCase(cached(LENGTHS, 16), 600),
+    "mostly_out_of_range": TopkCase(replace(CHOOSING, kv_lengths=(70, 0)), 400, dtype=torch.int64),
+}
+kernels = on([GENERAL, *[TRITON] * (TRITON.device == "cuda")])
 
 
 @pytest.fixture(autouse=True)
@@ -55,13 +75,29 @@ def _few_ctas_and_line_numbers(monkeypatch, pytestconfig):
     forget_plans()
 
 
-@on([GENERAL, *[TRITON] * (TRITON.device == "cuda")])
+@kernels
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_case(case, target):
     if isinstance(case, CacheCase):
-        Stored(case, "cuda").check(target)
+        Stored(case, target.device).check(target)
     else:
-        Prepared(case, "cuda").check(target, LSE_GRAD)
+        Prepared(case, target.device).check(target, LSE_GRAD)
+    torch.cuda.synchronize()
+
+
+@kernels
+@pytest.mark.parametrize("case", TOPK_CASES.values(), ids=TOPK_CASES)
+def test_topk(case, target):
+    case.check(target)
+    torch.cuda.synchronize()
+
+
+@kernels
+@pytest.mark.usefixtures("seeded")
+def test_mask_of_blocks(target):
+    mask, visible = mask_cases.drawn_blocks(64, 330, 600, device=target.device, share=0.6)
+    call = build(replace(TRAINING, seq_q=330, seq_k=600, heads=4, kv_heads=2), target.device)
+    mask_cases.check(target, mask, visible, (*call[:3], call.d_out))
     torch.cuda.synchronize()
 
 
