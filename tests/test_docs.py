@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-PEERS = {"transformers.md": ("transformers",), "diffusers.md": ("diffusers",), "onnx.md": ("onnxscript", "onnxruntime")}
+PEERS = {
+    "guide.md": ("transformers",),
+    "transformers.md": ("transformers",),
+    "diffusers.md": ("diffusers",),
+    "onnx.md": ("onnxscript", "onnxruntime"),
+}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
