@@ -12,6 +12,7 @@ SQUARE_FORMS = ("documents", "line", "image")  # for as many queries as keys
 FORMS = ("dense", "intervals", "prefix", "function", *SQUARE_FORMS)
 BITS = ("noise", "tiles", "dense", "function")  # which the kernels read as bits alone
 _JOINS = {"&": operator.and_, "|": operator.or_}
+BLOCK_FORMS = ("blocks", "blocks", "blocks", "blocks & prefix", "blocks & intervals")  # which keep the size of a block
 
 
 def draw_form(rng, square):
@@ -24,8 +25,8 @@ def draw_form(rng, square):
 class DrawnMasks:
     """`noise` is the tensor that `calls.options_of` drew. A mask takes its axes where its form allows."""
 
-    def __init__(self, case, noise):
-        self.case, self.noise, self.device = case, noise, noise.device
+    def __init__(self, case, noise, block=None):
+        self.case, self.noise, self.device, self.block = case, noise, noise.device, block
         self.rng, self.generator = random.Random(case.seed), torch.Generator().manual_seed(case.seed)
         self.batch = case.batch if isinstance(case.batch, tuple) else (case.batch,)
         *self.own_batch, self.own_heads, _, _ = noise[(None,) * (len(self.batch) + 3 - noise.dim())].shape
@@ -55,6 +56,12 @@ class DrawnMasks:
     def _dense(self):
         visible = self._tiles()[0]
         return masks.from_dense(visible), visible
+
+    def _blocks(self):
+        rows, keys = self.block
+        shape = *self.own_batch, self.own_heads, -(-self.case.seq_q // rows), -(-self.case.seq_k // keys)
+        selection = self._integers(0, 9, *shape) < self.rng.choice([1, 4, 9])
+        return masks.blocks(selection, self.block), selection[..., self.i // rows, self.j // keys]
 
     def _intervals(self):
         """Neighbouring keys share theirs in runs, or no tile would be empty or full."""

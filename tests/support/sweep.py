@@ -4,21 +4,50 @@ import random
 from dataclasses import asdict, fields, replace
 from typing import NamedTuple
 
+import torch
+
 from support.cache_cases import CacheCase
-from support.cases import BF16, FP16, FP32, HEAD_SIZES, Case
-from support.drawn_masks import BITS, draw_form
+from support.cases import BF16, FP16, FP32, HEAD_SIZES, STRIDES, Case
+from support.drawn_masks import BITS, BLOCK_FORMS, draw_form
 from support.strategies import RUN_TIME_FEATURES, length, with_features
 from support.targets import GRAD, LSE, LSE_GRAD, OUT, Mode
+from support.topk_cases import TopkCase
 
 # How many of the kinds belong to each family. The first two have gradients.
 FAMILIES = {"train": 50, "train_packed": 20, "infer": 8, "infer_packed": 4, "cache": 12, "paged": 12, "paged_packed": 8}
 FAMILIES |= {"latent": 4, "fp8_q": 5, "fp8_packed": 2}
 _WITHOUT_CACHE = ("train", "train_packed", "infer", "infer_packed")
 
+# One more kind each, with options whose kernels are too many to leave to chance. All else is drawn as in its family.
+CHOSEN = {
+    "score-relative": ("train", {"score": "relative"}),
+    "score-additive": ("train", {"score": "additive"}),
+    "score-frozen": ("train", {"score": "capped", "deterministic": True}),
+    "score-packed": ("train_packed", {"score": "gated"}),
+    "score-infer": ("infer", {"score": "gated", "return_max": True}),
+    "score-paged": ("paged", {"score": "relative"}),
+    "score-tree": ("paged_packed", {"score": "additive", "tree": "b"}),
+    "return_max-train": ("train", {"return_max": True}),
+    "return_max-paged": ("paged_packed", {"return_max": True}),
+    "return_max-fp8_q": ("fp8_q", {"return_max": True}),
+    "indices-tokens": ("train", {"index_block": 1}),
+    "indices-blocks": ("train", {"index_block": 64}),
+    "indices-packed": ("train_packed", {"index_block": 24, "return_max": True}),
+    "indices-latent": ("train", {"index_block": 1, "heads": 32, "dim": 576, "v_dim": 512}),
+    "indices-paged": ("paged", {"index_block": 1}),
+    "indices-paged_blocks": ("paged_packed", {"index_block": 64}),
+    "indices-paged_latent": ("latent", {"index_block": 1, "return_max": True}),
+    "blocks-64": ("train", {"mask_block": (64, 64)}),
+    "blocks-uneven": ("train", {"mask_block": (40, 24)}),
+    "blocks-cache": ("cache", {"mask_block": (8, 128)}),
+}
+_NOT_WITH_INDICES = frozenset({"mask", "bias", "alibi", "dropout", "deterministic"})
+
 # The share of the kinds, or of one kind's calls, that have a feature.
 _KIND_SHARES = {"mask": 0.35, "bias": 0.35, "softcap": 0.25, "alibi": 0.25, "sinks": 0.25, "dropout": 0.25}
 _KIND_SHARES |= {"nonpositive_scale": 0.12}
 _CALL_SHARES = dict.fromkeys(RUN_TIME_FEATURES, 0.22) | {"causal": 0.5, "window": 0.3, "strides": 0.3, "scores": 0.1}
+_OUT_SHARE = 0.25  # of the calls without gradients
 _CROWDED_EVERY = 5  # calls
 _TILE = 128
 
@@ -39,24 +68,38 @@ class Kind(NamedTuple):
     case: Case  # with the dtypes and head sizes, and as many heads as there are in a group
     features: frozenset[str]
     uniform: bool = False  # also fixes the exact head sizes and how a mask is kept, which pick a Triton kernel
+    name: str = ""  # in `CHOSEN`
+    index_block: int | None = None  # if it has indices
+    mask_block: tuple[int, int] | None = None  # if its masks are of blocks
 
     def __str__(self):
-        return f"{self.family}{self.index:02}"
+        return self.name or f"{self.family}{self.index:02}"
 
 
 class Trial(NamedTuple):
     case: Case
     mode: Mode
     mask_form: str | None
+    mask_block: tuple[int, int] | None
+    lists: TopkCase | None  # of the same case
+    out: str | None  # the strides of an `out` to pass
 
     def __str__(self):
-        changed = {f.name: value for f in fields(self.case) if (value := getattr(self.case, f.name)) != f.default}
-        arguments = ", ".join(f"{name}={value!r}" for name, value in changed.items())
-        return f"{self.mode.name}, mask form {self.mask_form}, {type(self.case).__name__}({arguments})"
+        words = [f"{name} {x}" for name in ("mask_form", "mask_block", "out") if (x := getattr(self, name))]
+        return ", ".join([self.mode.name, *words, _written(self.lists or self.case)])
+
+
+def _written(x):
+    """A case without its defaults."""
+    if not isinstance(x, Case | TopkCase):
+        return repr(x)
+    changed = {f.name: value for f in fields(x) if (value := getattr(x, f.name)) != f.default}
+    return f"{type(x).__name__}({', '.join(f'{name}={_written(value)}' for name, value in changed.items())})"
 
 
 def kinds(seed):
-    return [_kind(family, index, seed) for family, count in FAMILIES.items() for index in range(count)]
+    drawn = [_kind(family, index, seed) for family, count in FAMILIES.items() for index in range(count)]
+    return drawn + [_chosen_kind(name, index, seed) for index, name in enumerate(CHOSEN, max(FAMILIES.values()) + 1)]
 
 
 def _chosen(rng, shares):
@@ -94,12 +137,28 @@ def _kind(family, index, seed):
     return Kind(family, index, seed, case, frozenset(features))
 
 
+def _chosen_kind(name, index, seed):
+    family, options = CHOSEN[name]
+    kind = _kind(family, index, seed)
+    blocks = {key: options[key] for key in options.keys() & {"index_block", "mask_block"}}
+    case, features = replace(kind.case, **{key: x for key, x in options.items() if key not in blocks}), kind.features
+    if case.score:
+        features -= {"deterministic"}  # which would keep its tensors from learning
+    if "mask_block" in blocks:
+        features |= {"mask"}
+    if "index_block" in blocks:
+        case, features = replace(case, tree=None), features - _NOT_WITH_INDICES
+    return kind._replace(case=case, features=features, name=name, **blocks)
+
+
 def trial(kind, number, limits):
     """It depends on no other call of the kind."""
     rng = random.Random(f"{kind.seed} {kind} {number}")
     features, crowded = kind.features | _chosen(rng, _CALL_SHARES), number % _CROWDED_EVERY == _CROWDED_EVERY - 1
     if crowded:
         features -= {"scores"}  # whose patterns would grow huge along packed tokens
+    if _trains_one_latent(kind):
+        features -= {"layout"}  # which `TopkCase` does not give a view
     case = _sized(rng, kind, limits, crowded)
     if isinstance(case, CacheCase):
         case = _cached(rng, case, features)
@@ -108,11 +167,34 @@ def trial(kind, number, limits):
         narrower = [8 * (kind.index % 2) if kind.uniform else rng.choice([0, 0, 8]) for _ in "kv"]
         case = with_features(rng, replace(case, dim=case.dim - narrower[0], v_dim=case.v_dim - narrower[1]), features)
     mode = rng.choice([GRAD, LSE_GRAD] if kind.family.startswith("train") else [OUT, LSE])
-    if kind.uniform:
+    if kind.mask_block:
+        form = "blocks" if kind.uniform else rng.choice(BLOCK_FORMS)
+    elif kind.uniform:
         form = rng.choice(BITS if kind.index % 2 else ["prefix"])
     else:
         form = draw_form(rng, case.seq_q == case.seq_k)
-    return Trial(case, mode, case.mask and form)
+    out = rng.choice(["contiguous", *(name for name in STRIDES if not name.startswith("same"))])
+    out = out if rng.random() < _OUT_SHARE and not mode.gradients else None
+    return Trial(case, mode, case.mask and form, kind.mask_block, kind.index_block and _lists(rng, kind, case), out)
+
+
+def _trains_one_latent(kind):
+    return kind.family.startswith("train") and kind.case.dim > 512
+
+
+def _lists(rng, kind, case):
+    """Some are longer than the keys have entries."""
+    keys = max(case.kv_lengths or case.packed_k or case.packed_q or [case.seq_k])
+    return TopkCase(
+        case,
+        count=length(rng, keys // kind.index_block + 3),
+        block=kind.index_block,
+        shared=rng.random() < 0.3,
+        dtype=rng.choice([torch.int32, torch.int64]),
+        empty=rng.choice(["anywhere", "anywhere", "last", "first", "none"]),
+        strides=rng.choice(["contiguous", "contiguous", "entries_outside", "every_second", "same_for_queries"]),
+        v_in_k="view" * _trains_one_latent(kind),
+    )
 
 
 def _sized(rng, kind, limits, crowded):
@@ -120,8 +202,8 @@ def _sized(rng, kind, limits, crowded):
     case, trains = kind.case, kind.family.startswith("train")
     page = getattr(case, "page_size", None) or 1
     while True:
-        # Without gradients, a tile packs the heads of a group, so the group picks the kernel.
-        group = rng.choice([1, 1, 1, 2, 3, 4, 8]) if trains else case.heads
+        # Without gradients or with indices, a tile packs the heads of a group, so the group picks the kernel.
+        group = rng.choice([1, 1, 1, 2, 3, 4, 8]) if trains and not kind.index_block else case.heads
         kv_heads = rng.choice([1, 2, 3, 5] if crowded else [1, 1, 2, 3])
         seq_q, seq_k = length(rng, limits.longest), length(rng, limits.longest)
         if crowded and rng.random() < 0.7:  # several tiles each way, which leaves room for enough sequences

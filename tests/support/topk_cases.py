@@ -86,10 +86,11 @@ def build(case, device):
     base, call = case.base, calls.build(case.base, device)
     if case.v_in_k:
         call = call._replace(v=call.k[..., : call.v.shape[-1]])
-    keys = max(*(base.packed_k or base.packed_q), 1) if call.packed else base.seq_k
+    keys = max(*(base.kv_lengths or base.packed_k or base.packed_q), 1) if call.packed else base.seq_k
     indices = padded = lists(case, call.q.shape[:-2], keys, device)
     if call.packed:
         padded = pad_sequence(indices[: sum(base.packed_q)].split(base.packed_q), batch_first=True)
+        padded = padded if padded.shape[1] else indices[None, :1]  # `math` pads to at least one query
     mask = as_mask(padded, case.block, base.heads, keys)
     return _with(call, indices=indices, index_block=case.block), _with(call, mask=mask)
 
