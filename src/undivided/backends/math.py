@@ -8,7 +8,7 @@ from torch import Tensor
 
 from undivided.backends.common import dropout, score_functions
 from undivided.backends.common.precision import cast_bias, without_autocast
-from undivided.core import index_lists, pages, torch_internals
+from undivided.core import built_in_scores, index_lists, pages, programs, torch_internals
 from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import EVERY_FEATURE, Spec
 
@@ -111,11 +111,13 @@ def _padded(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tenso
 
     scores = q @ k.mT * options.scale
     if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
+        scores = programs.evaluate(built_in_scores.softcap(options.softcap), (scores,), ())
     if problem.bias is not None:
-        scores = scores + cast_bias(flat_batch(problem.bias), dtype)
+        bias = cast_bias(flat_batch(problem.bias), dtype)
+        # The load names every element in order, so it needs no gather, and its gradient no scatter.
+        scores = programs.evaluate(built_in_scores.BIAS, (scores, b, h, i, j), (bias,), lambda *_: bias)
     if problem.alibi_slopes is not None:
-        scores = scores - problem.alibi_slopes.to(dtype)[:, :, None, None] * (p - key_position).abs()
+        scores = programs.evaluate(built_in_scores.ALIBI, (scores, b, h, p, key_position), (problem.alibi_slopes,))
     if options.score is not None:
         scores = score_functions.apply(problem, scores, (b, h, p, key_position), ~visible)
     scores = scores.where(visible, -torch.inf)
