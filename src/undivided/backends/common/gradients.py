@@ -7,6 +7,7 @@ from undivided.backends.common import layouts
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.plans import Allocate
 from undivided.core.axes import Order
+from undivided.core.problem import Problem, Result
 
 _WAVES = 3  # of tiles over the SMs, for the load to even out
 
@@ -39,6 +40,12 @@ def parts_of_group(group: int, key_tiles: int, multiprocessors: int) -> int:
     """Among how many tiles the query heads of a KV head are shared out: one, unless that would leave SMs idle."""
     wanted = _WAVES * multiprocessors / key_tiles
     return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
+
+
+def own_stats(problem: Problem, result: Result) -> Tensor:
+    """Each row's base and shift, as the kernels read them."""
+    assert result.stats is not None
+    return (result.stats[..., :2] if problem.options.return_max else result.stats).contiguous()
 
 
 def sinks_gradient(logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

@@ -130,7 +130,7 @@ class BackwardPass:
     def __call__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         machine, pre_post = self._machine, self._pre_post
         bias, sizes, score = problem.bias, problem.sizes(), self._spec.score
-        stats = own_stats(problem, result)
+        stats = gradients.own_stats(problem, result)
         sums = Sums(score, problem.score_tensors or ()) if score and score.learns else None
         inputs = self._read_scores(problem, sizes) if self._read_scores else None
         self._masks_by_head = inputs is not None and inputs.mask is not None and inputs.mask.arguments.heads > 1
@@ -212,12 +212,6 @@ class BackwardPass:
         is_even = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
         has_waves = tiles >= _LEAST_WAVES * self._machine.sms
         return self._configs[0].queue_depth > 0 and has_waves and is_even and not is_short_triangle
-
-
-def own_stats(problem: Problem, result: Result) -> Tensor:
-    """Each row's base and shift, as the kernels read them."""
-    assert result.stats is not None
-    return (result.stats[..., :2] if problem.options.return_max else result.stats).contiguous()
 
 
 def sinks_gradient(problem: Problem, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:

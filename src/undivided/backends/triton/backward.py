@@ -63,7 +63,6 @@ class BackwardPass:
 
     def __call__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         assert result.lse is not None
-        assert result.stats is not None
         machine, back, sizes, bias, sinks = self._machine, self._back, problem.sizes(), problem.bias, problem.sinks
         bias_axes = bias_gradients.axes_of(bias)
         if self._may_take_tf32:
@@ -76,7 +75,7 @@ class BackwardPass:
             (intervals_per_key(problem), bias_axes, self._tf32_settings),
         )
         by_queries, by_keys, plannings = self._kernels
-        stats = (result.stats[..., :2] if self._spec.options.return_max else result.stats).contiguous()
+        stats = gradients.own_stats(problem, result)
         _copies = self._writer.point_at(problem, q, k, v, out, stats.data_ptr())
         masks = self._plan_mask(problem, sizes, plannings) if self._plan_mask else None
         d_lse = None if d_lse is None else d_lse.where(result.lse != -torch.inf, 0).contiguous()

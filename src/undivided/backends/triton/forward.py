@@ -10,6 +10,7 @@ from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.results import Results
+from undivided.backends.common.topk import v_starts_like_k
 from undivided.backends.triton import backward, bias_gradients, calls, launch, mask_plans, tf32, tiles, trees
 from undivided.backends.triton.arguments import ForwardArguments
 from undivided.backends.triton.calls import address
@@ -34,11 +35,6 @@ def kernels(spec: Spec, config: Config, is_split: bool) -> list[Config]:
     depths = [trees.making_depths(config.variant.capability)] if trees.needs_depths(spec) else []
     merge = [tiles.merge(config.variant)] if is_split else []
     return [config, *depths, *mask_plans.kernels(spec, [config]), *merge]
-
-
-def _starts_alike(problem: Problem) -> bool:
-    """Whether V is a view of K's first channels. A copy of K holds it then too."""
-    return problem.v.data_ptr() == problem.k.data_ptr() and problem.v.stride() == problem.k.stride()
 
 
 def _keeps_heads_apart(spec: Spec, longest: int) -> bool:
@@ -82,7 +78,7 @@ class ForwardPass:
 
     def __call__(self, problem: Problem, out: Tensor | None) -> Result:
         arguments, stream, sizes = self._arguments, self._machine.stream, problem.sizes()
-        tree, starts_alike = problem.tree_mask, self._may_read_v_in_k and _starts_alike(problem)
+        tree, starts_alike = problem.tree_mask, self._may_read_v_in_k and v_starts_like_k(problem)
         details: Hashable
         details = problem.max_seqlen_q, intervals_per_key(problem), starts_alike, tree is None or tree.shape[-1]
         if self._may_take_tf32:
@@ -121,7 +117,7 @@ class ForwardPass:
         if _keeps_heads_apart(spec, longest):
             pack_gqa = 1
         one_head = spec.score is not None and pack_gqa == 1
-        v_in_k = self._may_read_v_in_k and _starts_alike(problem)
+        v_in_k = self._may_read_v_in_k and v_starts_like_k(problem)
         # A few queries gain little from TF32, and PyTorch's product with a vector does not take it.
         in_tf32 = self._is_tf32_allowed and row_class(spec, longest) > tiles.ROW_CLASSES[0]
         rows, intervals = row_class(spec, longest * pack_gqa), intervals_per_key(problem)

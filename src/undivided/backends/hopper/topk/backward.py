@@ -7,14 +7,14 @@ from torch import Tensor
 
 from undivided.backends.common import layouts
 from undivided.backends.common.batches import BatchWriter
-from undivided.backends.common.gradients import Gradient
+from undivided.backends.common.gradients import Gradient, own_stats
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operand, Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.common.topk import geometry
 from undivided.backends.hopper import backward_tiles, calls, launch
 from undivided.backends.hopper.arguments import PrePost
-from undivided.backends.hopper.backward import own_stats, sinks_gradient
+from undivided.backends.hopper.backward import sinks_gradient
 from undivided.backends.hopper.operands import ALIGNMENT, lay_out_rows
 from undivided.backends.hopper.topk import lists, tiles
 from undivided.backends.hopper.topk.arguments import TopkBackwardArguments

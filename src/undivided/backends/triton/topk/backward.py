@@ -41,7 +41,6 @@ class BackwardPass:
 
     def __call__(self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         assert result.lse is not None
-        assert result.stats is not None
         assert problem.indices is not None
         machine, back, dtype, sinks = self._machine, self._back, self._spec.dtype, problem.sinks
         self._v_in_k = self._may_read_v_in_k and topk.v_starts_like_k(problem)
@@ -53,7 +52,7 @@ class BackwardPass:
             (problem.q, problem.k, problem.v, result.out, d_out),
             (topk.geometry(problem.indices), self._v_in_k, self._sums_dv),
         )
-        stats = result.stats.contiguous()
+        stats = gradients.own_stats(problem, result)
         _copies = self._writer.point_at(problem, q, k, v, out, stats.data_ptr())
         d_lse = None if d_lse is None else d_lse.where(result.lse != -torch.inf, 0).contiguous()
         deltas = machine.empty(*self._of_deltas) if sinks is not None and sinks.requires_grad else None
