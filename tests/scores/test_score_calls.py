@@ -14,6 +14,7 @@ from undivided.api.arguments import problems
 from undivided.api.arguments.shared import Shared
 from undivided.backends import blockwise
 from undivided.backends.blockwise import tiles
+from undivided.backends.common.expressions import lowering
 
 both = pytest.mark.parametrize("backend", ["math", "blockwise"])
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -280,3 +281,10 @@ def test_a_paged_call_has_no_gradient_for_the_score():
     call = Call(q, pages, pages, {"block_table": table, "score": alibi(torch.ones(1, 3, requires_grad=True))})
     with pytest.raises(ValueError, match="paged cache has no gradient"):
         ud.attention_with_cache(*call[:3], torch.tensor([2]), **call.options)
+
+
+def test_a_call_on_the_cpu_lowers_no_function(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(lowering, "_Lowering", lambda _: pytest.fail("it was lowered"))
+    q, new = torch.zeros(1, 4, 2, 8, dtype=torch.bfloat16), ud.scores.function(lambda score, b, h, p, j: score * 1.0625)
+    assert ud.explain(q, q, q, score=new()).backend == "blockwise"

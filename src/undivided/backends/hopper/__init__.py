@@ -31,16 +31,29 @@ _DTYPES = (torch.bfloat16, torch.float16, FP8)
 
 
 def refusals(spec: Spec) -> Iterator[str]:
-    gpu = devices.describe(spec.device)
+    if reason := _obstacle(spec.device):
+        yield reason
+        yield from _plain_refusals(spec)  # lowering a function takes a while, which a call on a CPU is spared
+    else:
+        yield from kernel_refusals(spec)
+
+
+def _obstacle(device: torch.device) -> str | None:
+    gpu = devices.describe(device)
     if gpu is None or not gpu.is_hopper:
-        yield f"needs a Hopper GPU (compute capability 9.0), not {gpu.name if gpu else spec.device}"
-    elif obstacle := jit.obstacle() if gpu.present else jit.compiler_obstacle():
-        yield obstacle
-    yield from kernel_refusals(spec)
+        return f"needs a Hopper GPU (compute capability 9.0), not {gpu.name if gpu else device}"
+    return jit.obstacle() if gpu.present else jit.compiler_obstacle()
 
 
 def kernel_refusals(spec: Spec) -> Iterator[str]:
     """Those that hold on every machine."""
+    yield from _plain_refusals(spec)
+    if not spec.indexed:
+        yield from tensors.refusals(spec, score_code.has_code, SCORE_ARGUMENTS)
+
+
+def _plain_refusals(spec: Spec) -> Iterator[str]:
+    """All but those of a score function."""
     if spec.dtype not in _DTYPES:
         yield f"takes float16, bfloat16 and FP8, not {spec.dtype}"
     dim, dim_v, step = spec.dim, spec.dim_v, 16 if spec.fp8_cache else 8
@@ -56,8 +69,6 @@ def kernel_refusals(spec: Spec) -> Iterator[str]:
         yield "takes a tree_mask only without gradients"
     if spec.indexed:
         yield from lists.refusals(spec)
-    else:
-        yield from tensors.refusals(spec, score_code.has_code, SCORE_ARGUMENTS)
 
 
 def size_refusals(problem: Problem, sizes: Sizes) -> Iterator[str]:
