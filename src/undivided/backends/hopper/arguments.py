@@ -165,6 +165,7 @@ class Schedule:
     own_counters: Annotated[int, "int*"]  # three zeros, or null for stream_counters[stream_slot]
     stream_slot: I32
     takes_turns: I32  # in the place of drawing tickets
+    is_long: I32  # so that one more trip to the counter does not show
 
 
 @struct

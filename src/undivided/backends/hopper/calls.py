@@ -30,6 +30,8 @@ from undivided.jit import driver
 
 _L2_BUDGET = 24 << 20  # of 50 MB, in two halves that each keep a copy of what their SMs read
 
+_LONG_PAIRS = 1 << 27  # of a call that lasts some 50 µs or more
+
 _SLOTS_LEFT_TO_STREAMS = 256  # however many graphs are captured
 
 # For each context, stream and capture, which of a kernel's own counters its launches use.
@@ -92,6 +94,7 @@ class CallWriter:
         """Also after `set_blocks`."""
         self._sizes, self._of_bias = sizes, None
         self._batch.resize(sizes)
+        self._schedule.is_long = sizes.batch * sizes.heads * sizes.seq_q * sizes.seq_k >= _LONG_PAIRS
         if self._spec.paged:
             self._pages.per_sequence, self._pages.size = sizes.seq_k // sizes.kv_rows, sizes.kv_rows
             self._pages.count, self._pages.sequences = sizes.kv_batch, sizes.sequences

@@ -9,6 +9,7 @@ from undivided.backends.hopper import score_code
 from undivided.core.spec import ScoreFunction
 
 GROUP_ROWS = 64  # rows of one warpgroup's product
+WARP_ROWS = 16
 WARPGROUP = 128
 # Of a score function's values, that a warp shares for each column and each diagonal.
 _MOST_COLUMN_WORDS, _MOST_DIAGONAL_WORDS = 6, 3
@@ -156,8 +157,14 @@ class MainLoop(Attention):
         return of_column * (of_column <= _MOST_COLUMN_WORDS), of_diagonal * (of_diagonal <= _MOST_DIAGONAL_WORDS)
 
     @property
+    def shared_rows(self) -> int:
+        """That share those words: a warp's, or the tile's if a producer works them out."""
+        return WARP_ROWS
+
+    @property
     def derived(self) -> dict[str, int]:
-        return dict(zip(("column_words", "diagonal_words"), self.shared_words, strict=True))
+        words = dict(zip(("column_words", "diagonal_words"), self.shared_words, strict=True))
+        return words | {"shared_rows": self.shared_rows, "producer_shares": self.shared_rows > WARP_ROWS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +220,12 @@ class Forward(MainLoop):
     def staged(self) -> bool:
         is_whole = self.pack_gqa == 1 and self.halves == 1 and not (self.split or self.paired or self.indexed)
         return self.q_buffers == 2 and is_whole and not self.bias_bits
+
+    @property
+    def shared_rows(self) -> int:
+        """The warp that streams K can only announce the words together with a block that it loads itself."""
+        is_passed_on = self.gathers or self.fp8_cache
+        return self.block_q if any(self.shared_words) and not is_passed_on else WARP_ROWS
 
     @property
     def rounded_sums(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from undivided.backends.hopper.configs import GROUP_ROWS, Backward, Config, Forward, MainLoop, round_up
+from undivided.backends.hopper.configs import GROUP_ROWS, WARP_ROWS, Backward, Config, Forward, MainLoop, round_up
 from undivided.backends.hopper.short.configs import Short
 from undivided.backends.hopper.topk.configs import TopkBackward
 
@@ -13,7 +13,6 @@ LIMIT = 227 * 1024
 _LINE_BYTES = 128  # over which the swizzle works
 _MATRIX_ALIGNMENT = 1024
 _WARPS = 4  # in a warpgroup
-_WARP_ROWS = GROUP_ROWS // _WARPS
 
 
 class _Type(NamedTuple):
@@ -120,8 +119,9 @@ def _of_topk_backward(c: TopkBackward) -> list[_Buffer]:
 
 def _score_values(c: MainLoop, width: int, groups: int) -> list[_Buffer]:
     of_column, of_diagonal = c.shared_words
-    words = of_column * width + of_diagonal * 2 * (width + _WARP_ROWS)
-    return [("score_values", _Type(f"SharedValues<{width}>", 4 * words, 8), (groups * _WARPS,))] if words else []
+    words = of_column * width + of_diagonal * (width + c.shared_rows)
+    copies = groups * _WARPS if c.shared_rows == WARP_ROWS else c.stages + 2  # see shared_values.cuh
+    return [("score_values", _Type(f"SharedValues<{width}>", 4 * words, 8), (copies,))] if words else []
 
 
 def _inboxes(width: int, count: int) -> list[_Buffer]:

@@ -122,7 +122,7 @@ def _third_group_pays(spec: Spec, seq_q: int, seq_k: int, all_heads: int, sms: i
     options, widest = spec.options, max(spec.dim, spec.dim_v)
     if widest > _WIDEST_FOR_THREE or spec.masked or options.dropout or options.deterministic:
         return False
-    if spec.score is not None or (options.return_max and widest > 96):
+    if (spec.score is not None and widest > 64) or (options.return_max and widest > 96):
         return False  # narrower blocks pay more often for what each step adds
     if spec.fp8_cache or spec.paged or spec.tree:
         return False  # the registers would not do for its warps

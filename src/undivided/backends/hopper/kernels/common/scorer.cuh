@@ -36,7 +36,7 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
       UNROLL for (int half = 0; half < 2; ++half)
         tree_bits[half] = full.has(block.index) ? 0 : nodes().read(half, first_column());
     }
-    if constexpr (SCORE) function.fetch(first_pair(), mover());
+    if constexpr (SCORE) function.fetch(first_pair(), list.taken, mover());
     return block.index;
   }
 
@@ -99,8 +99,6 @@ template <int WIDTH, bool BY_KEYS, class Shared> class Scorer {
   }
 
  private:
-  static constexpr bool FUNCTION_TAKES_GAIN = SCORE && !BIAS_BITS && !ALIBI;  // which often costs it nothing
-
   const Call& call;
   Shared& shared;
   const int group;

@@ -3,7 +3,7 @@
 //
 // Warps
 //   0    plans tiles, and posts them on the board (see tiles.cuh)
-//   1    streams K, asks for the next tile, and brings the mask's bits into L1
+//   1    streams K, asks for the next tile, brings the mask's bits into L1, and may work out a score function's values
 //   2    streams V, and zeroes its rows outside the sequence
 //   3    loads Q, and either streams the bias or stores the staged output
 //   4... consumer warpgroups of 64 rows each, which in 16 bits alternate at the tensor cores (ping-pong). A tile's
@@ -19,8 +19,8 @@
 // to Q's type unless both are in FP8 (FP8_QK).
 //
 // Shared memory: STAGES blocks each of K and of V, unless V is K's first columns (V_IN_K), and FP8_STAGES that are
-// still to be widened; BIAS_STAGES blocks of the bias; with HALVES, one block of P; each warp's values for a score
-// function; and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output
+// still to be widened; BIAS_STAGES blocks of the bias; with HALVES, one block of P; a score function's shared
+// values; and Q_BUFFERS tiles of Q. If STAGED, a spent one of those holds the output for TMA; otherwise the output
 // goes from registers to global memory.
 // A Pipe's barriers say when each buffer is full and when it is free. ROUNDED_SUMS adds a constant matrix of ones.
 #include "config.cuh"
@@ -37,6 +37,9 @@ constexpr int SPARE_REGISTERS = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS - PRODUCER
 constexpr int CONSUMER_REGISTERS = SPARE_REGISTERS / GROUPS < 240 ? SPARE_REGISTERS / GROUPS / 8 * 8 : 240;
 constexpr int SECOND_HALF_REGISTERS = HAS_LOADERS ? 184 : 216;  // it has no scores
 constexpr int FIRST_HALF_REGISTERS = HALVES == 1 ? 0 : SPARE_REGISTERS - SECOND_HALF_REGISTERS;
+// Issuing PV holds a warp up until QK has ended, so a score function's values are fetched before that. Where a producer
+// works most of them out and there is no third warpgroup, it is better not to delay PV.
+constexpr bool FETCHES_EARLY = SCORE && (!PRODUCER_SHARES || GROUPS == 3);
 
 class Consumer {
  public:
@@ -103,10 +106,9 @@ class Consumer {
     return blocks;
   }
 
-  // Issuing PV holds the warp up until QK has ended, so a score function's values are fetched before that.
   DEVICE void start_qk(int left) {
     start_dot_rows<DEPTH>(s, shared.q[count % Q_BUFFERS][group], shared.k[k_ring.slot]);
-    if (SCORE) scorer.fetch(left);
+    if (FETCHES_EARLY) scorer.fetch(left);
   }
 
   // They travel while PV runs. Issuing that first would hold the warp up for most of its time.
@@ -138,7 +140,7 @@ class Consumer {
   }
 
   template <int PENDING> DEVICE void finish_qk(int left) {
-    if (!SCORE) scorer.fetch(left);
+    if (!FETCHES_EARLY) scorer.fetch(left);
     scorer.advance();
     mma_wait<PENDING>(s);
     shared.k_pipe.release(k_ring);

@@ -3,6 +3,17 @@
 #include "forward/widening.cuh"
 #include "schedule/planner.cuh"
 
+// For the CTA's `count`th block: see shared_values.cuh.
+template <class Memory> DEVICE void share_score_values(const Call& call, Memory& shared, Streamed rows, u32 count) {
+  if constexpr (PRODUCER_SHARES) {
+    const Tile& tile = rows.tile;
+    int p = wrapping_add(tile.row, tile.offset), j = tile.column + rows.block.index * BLOCK_K;
+    float gain = FUNCTION_TAKES_GAIN ? call.scoring.gain : 1;
+    BlockPairs<false> block = {{call.score_arguments, tile.sequence, tile.rows.head, p, j, gain}};
+    shared.score_values[count % VALUE_STAGES].fill(block, 0, lane_index());
+  }
+}
+
 // Streams K or V into block_of(slot), which is free when `from` says so. What the output sums over must be CLEAN. Keys
 // need not be: their scores are replaced.
 template <bool CLEAN, int SLOTS, class BlockOf, class From>
@@ -10,6 +21,7 @@ DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block
                    Pipe<SLOTS>& to, bool leads) {
   CleanLoader loader{shared.landed, PIECE ? 0x7fffffff : call.batch.seq_k};
   PageReader pages(call.pages, call.table, call.batch.seq_k, BLOCK_K);
+  u32 count = 0;
   stream_blocks<BLOCK_K, SLOTS>(shared.board, 1, leads, [&](Streamed rows, Ring<SLOTS> ring) {
     auto& block = block_of(ring.slot);
     int row = lane_index() * PIECE;
@@ -20,6 +32,7 @@ DEVICE void stream(const Call& call, Shared& shared, const TensorMap& map, Block
     };
     if (FP8_MMA && !leads) rows.at.row = u32(rows.at.row) / BLOCK_K * DIM_V;  // see fp8_values.cu
     if (leads) rows.warm_mask<BLOCK_Q, BLOCK_K, false>(call, shared.board);
+    if (leads) share_score_values(call, shared, rows, count++);
     from.await_free(ring);
     if constexpr (CLEAN) loader.load_by(start, block, rows.at.row, rows.first, rows.end, to.full[ring.slot]);
     else start(to.full[ring.slot]);

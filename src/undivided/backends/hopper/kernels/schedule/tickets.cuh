@@ -36,8 +36,9 @@ struct Job {
   static DEVICE Job beyond(int all_tiles) { return {0, 0, -1, all_tiles}; }
 };
 
-// A CTA's first ticket is its index, which spares a trip to memory, unless other CTAs may wait for its jobs: they
-// would deadlock if it only became resident after them. All lanes of one warp call these together.
+// A CTA may only become resident after the others, if another kernel holds its SM. So it draws even its first ticket if
+// they may wait for its jobs, or if the call is long. Otherwise that is its index, which spares a trip to memory. All
+// lanes of one warp call these together.
 struct Counter {
   const Schedule& schedule;
   const bool is_awaited = false;
@@ -45,9 +46,9 @@ struct Counter {
 
   // For the CTA's `count`th job.
   DEVICE int draw(u32 count) const {
-    if (is_awaited) return draw_ticket(schedule.counters());
     if (takes_turns) return worker_index() + count * worker_count();
-    return count == 0 ? worker_index() : draw_ticket(schedule.counters()) + worker_count();
+    int given = is_awaited || schedule.is_long ? 0 : worker_count();
+    return count == 0 && given ? worker_index() : draw_ticket(schedule.counters()) + given;
   }
 
   // Each CTA draws exactly one ticket beyond the last job, and the last to do so resets the counter.
