@@ -17,7 +17,7 @@ from support.checking import Prepared
 from support.fake_gpu import forget_plans
 from support.targets import GENERAL, LSE_GRAD, SHORT, TRITON, on
 from support.topk_cases import TopkCase
-from undivided.backends.hopper import backward, source
+from undivided.backends.hopper import backward, calls, source
 from undivided.core import devices
 
 TRAINING = Case(batch=2, seq_q=150, seq_k=290, heads=6, kv_heads=3, dim=128)
@@ -70,6 +70,7 @@ def _few_ctas_and_line_numbers(monkeypatch, pytestconfig):
     monkeypatch.setattr(devices, "describe", lambda x: describe(x) and replace(describe(x), multiprocessors=3))
     monkeypatch.setattr(source, "_OPTIONS", (*source._OPTIONS, "--generate-line-info", f"-DRACECHECK={racecheck:d}"))
     monkeypatch.setattr(backward, "_LEAST_WAVES", 0)
+    monkeypatch.setattr(calls, "_LONG_PAIRS", 500_000)  # about half of the cases draw their first tickets
     forget_plans()
     yield
     forget_plans()

@@ -11,7 +11,7 @@ from support.cases import FP16, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import hopper_kernels
 from support.targets import LSE, LSE_GRAD, Target
-from undivided.backends.hopper import backward, forward_tiles, size_classes
+from undivided.backends.hopper import backward, calls, forward_tiles, size_classes
 from undivided.core import devices
 from undivided.jit import driver
 
@@ -65,6 +65,16 @@ def test_the_background_ends_when_most_ctas_are_not_resident(backgrounds, monkey
     monkeypatch.setattr(devices, "describe", lambda _: replace(gpu, multiprocessors=4 * gpu.multiprocessors))
     Prepared(BACKGROUND["many_waves-128"], "cuda").check(HOPPER, LSE_GRAD)
     assert backgrounds
+
+
+@pytest.mark.parametrize("name", ["one_pair-64", "many_waves-128", "packed-64", "mask-128"])
+def test_ctas_that_come_late_find_no_tile_and_leave_the_counter_at_zero(name, monkeypatch):
+    gpu = devices.describe(torch.device("cuda", 0))
+    monkeypatch.setattr(devices, "describe", lambda _: replace(gpu, multiprocessors=2 * gpu.multiprocessors))
+    monkeypatch.setattr(calls, "_LONG_PAIRS", 0)
+    prepared = Prepared(BACKGROUND[name], "cuda")
+    for _ in range(2):
+        prepared.check(HOPPER, LSE_GRAD)
 
 
 def test_the_background_starts_afresh_in_every_replay(backgrounds):

@@ -57,7 +57,16 @@ def test_it_runs_on_the_adapters_of_flash_attention(device):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def order_its_streams():
+    """transformers 5.17 may clear its first batch's inputs after it has copied them: see docs/serving.md."""
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
+
+    reset = ContinuousBatchingAsyncIOs.reset
+    ContinuousBatchingAsyncIOs.reset = lambda self: (reset(self), torch.cuda.synchronize())
+
+
 def main(device):
+    order_its_streams()
     # transformers wants a GPU for FlashAttention, and remembers that it found one.
     with mock.patch("transformers.utils.import_utils.is_torch_cuda_available", return_value=True):
         models = [build(f"flash_attention_{version}", device).half() for version in (2, 3)]

@@ -14,7 +14,6 @@ import torch
 from undivided import jit
 from undivided.backends import NAMES, Backend, Plan, empty, hopper, known_name, scope  # noqa: F401  (hopper loads now)
 from undivided.core import devices
-from undivided.core.fp8 import FP8
 from undivided.core.problem import TENSORS, Problem
 from undivided.core.spec import MASK_BLOCKS, Spec
 
@@ -24,7 +23,6 @@ _BORROWED = ("cudnn", "flash", "efficient")
 _PLAIN_ORDER = "hopper,cudnn,flash,triton,efficient,blockwise"
 _MASKED_ORDER = "hopper,triton,cudnn,flash,efficient,blockwise"
 _CPU_ORDER = _PLAIN_ORDER.replace("triton,", "")  # Triton's interpreter is for tests
-_UNTRIED_ORDER = "blockwise,hopper,triton"  # for calls whose kernels have yet to run on a GPU
 _PROCESS_CANDIDATES = os.environ.get("UNDIVIDED_BACKENDS", "").strip()
 _MOST_SPECS = 1024
 # How a refusal names a feature, where its field's name will not do.
@@ -141,18 +139,8 @@ def _automatic(problem: Problem) -> str:
     """The vendor's kernels are tuned for each card, but for plain calls: they skip no block of a mask."""
     if problem.q.is_cpu:
         return _CPU_ORDER
-    if _is_untried(problem):
-        return _UNTRIED_ORDER
     per_score = problem.bias, problem.mask, problem.mask_intervals, problem.mask_bits
     return _PLAIN_ORDER if all(tensor is None for tensor in per_score) else _MASKED_ORDER
-
-
-def _is_untried(problem: Problem) -> bool:
-    options = problem.options
-    if problem.k.dtype is FP8:
-        return options.score is not None or options.return_max
-    is_wide = max(problem.q.shape[-1], problem.v.shape[-1]) > 256
-    return options.score is not None and is_wide and not options.needs_grad
 
 
 def load(name: str) -> Backend:
@@ -199,7 +187,6 @@ def _report(problem: Problem, explanation: Explanation, automatic: bool) -> None
     if log:
         print(f"undivided: {explanation}", file=sys.stderr)
     if slow:
-        why = "No fused kernel takes this call"
-        if _automatic(problem) == _UNTRIED_ORDER:
-            why = 'The fused kernels for this call have not been tried on a GPU, and need backend="hopper" or "triton"'
-        warnings.warn(f'{why} (backend="blockwise" silences this). {explanation}', stacklevel=1)
+        warnings.warn(
+            f'No fused kernel takes this call (backend="blockwise" silences this). {explanation}', stacklevel=1
+        )

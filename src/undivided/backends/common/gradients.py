@@ -9,8 +9,6 @@ from undivided.backends.common.plans import Allocate
 from undivided.core.axes import Order
 from undivided.core.problem import Problem, Result
 
-_WAVES = 3  # of tiles over the SMs, for the load to even out
-
 
 class Gradient:
     """Allocates dQ, dK or dV. Unless `heads_first`, it gets its input's layout, which spares autograd a copy.
@@ -34,12 +32,6 @@ class Gradient:
         if self.total_geometry is None:
             return written
         return torch.sum(written, 0, out=empty(*self.total_geometry, written.dtype))
-
-
-def parts_of_group(group: int, key_tiles: int, multiprocessors: int) -> int:
-    """Among how many tiles the query heads of a KV head are shared out: one, unless that would leave SMs idle."""
-    wanted = _WAVES * multiprocessors / key_tiles
-    return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
 
 
 def own_stats(problem: Problem, result: Result) -> Tensor:

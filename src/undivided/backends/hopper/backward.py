@@ -19,7 +19,7 @@ from undivided.backends.hopper.bias_gradients import BiasGradient
 from undivided.backends.hopper.calls import ScoreInputs
 from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
 from undivided.backends.hopper.operands import ALIGNMENT, lay_out_map, lay_out_rows
-from undivided.backends.hopper.partial_sums import PartialSums
+from undivided.backends.hopper.partial_sums import PartialSums, parts_of_group
 from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
@@ -175,8 +175,8 @@ class BackwardPass:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
         parts = sizes.heads // sizes.kv_heads
         key_tiles = calls.tiles(spec, sizes, k.seq, k.heads, Backward.tile_rows)
-        if not self._masks_by_head:  # heads with different lists of blocks cannot share a tile
-            parts = gradients.parts_of_group(parts, key_tiles, self._machine.sms)
+        if parts > 1 and not self._masks_by_head:  # heads with different lists of blocks cannot share a tile
+            parts = parts_of_group(spec, sizes, key_tiles, self._machine.sms)
         dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, parts), Gradient(v, axes.kv, parts)
         self._of_dq, self._of_dk, self._of_dv = ((*(x.total_geometry or x.geometry), spec.dtype) for x in (dq, dk, dv))
         of = _Layouts(q, k, v, of_d_out, dq.layout, dk.layout, dv.layout)

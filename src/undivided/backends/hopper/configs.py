@@ -144,6 +144,11 @@ class MainLoop(Attention):
         return False
 
     @property
+    def has_plain_scores(self) -> bool:
+        options = self.masked, self.bias_bits, self.softcap, self.alibi, self.dropout, self.prescale, self.score
+        return not any(options)
+
+    @property
     def score_code(self) -> score_code.Code:
         return score_code.code(self.score, self.score is not None and self.needs_ds)
 
@@ -233,6 +238,13 @@ class Forward(MainLoop):
         return self.fp8_mma and self.dim_v <= 128
 
     @property
+    def early_scores(self) -> int:
+        """So many of a thread's are made to be exponentiated beside its own PV. Other kernels would lose by it."""
+        is_usual = self.block_q == 2 * GROUP_ROWS and 96 < self.dim_v <= 128 and not (self.return_max or self.tree)
+        is_dense = self.staged and not (self.fp8_cache or self.fp8_mma or self.piece)
+        return 16 * (is_usual and self.has_plain_scores and (is_dense or self.fp8_qk))
+
+    @property
     def widest_pv(self) -> int:
         """ptxas takes no instruction that needs more registers than a thread has at the launch."""
         return 128 if self.threads > 3 * WARPGROUP and self.dim_v // self.halves > 192 else 256
@@ -254,7 +266,7 @@ class Forward(MainLoop):
 
     @property
     def derived(self) -> dict[str, int]:
-        own = {name: getattr(self, name) for name in ("halves", "staged", "rounded_sums", "widest_pv")}
+        own = {name: getattr(self, name) for name in ("halves", "staged", "rounded_sums", "early_scores", "widest_pv")}
         return super().derived | own | {"listed": self.masked}
 
 
@@ -303,6 +315,16 @@ class Backward(MainLoop):
         return (gradients + self.block * (1 + self.needs_ds + keeps_tanh + self.keeps_inputs)) // 2
 
     @property
+    def held_channels(self) -> int:
+        """Of K, in registers, which spares shared memory's bandwidth. At larger head sizes it gains nothing."""
+        return min(self.dim, 32) * (self.fused and self.overlaps_dp)
+
+    @property
+    def overlaps_dp(self) -> bool:
+        """Exponentials are made to run beside the product for dP. Elsewhere that gains nothing, or spills."""
+        return self.needs_ds and self.has_plain_scores and not self.paired and self.fused == (self.dim <= 64)
+
+    @property
     def widths(self) -> set[int]:
         return {self.block, self.dim, self.dim_v, 64}
 
@@ -315,6 +337,8 @@ class Backward(MainLoop):
             "want_dbias": self.want_dbias,
             "folds_slope": self.folds_slope,
             "keeps_inputs": self.keeps_inputs,
+            "held_channels": self.held_channels,
+            "overlaps_dp": self.overlaps_dp,
             "listed": self.masked and not self.want_dbias,
             "producer_registers": 24 if thrifty or self.queue_depth else 40,
         }

@@ -12,11 +12,11 @@ from undivided.core.spec import Spec
 TWO_GROUPS, THREE_GROUPS = 2 * GROUP_ROWS, 3 * GROUP_ROWS  # heights of tiles
 PROMPT_KEYS = 80  # one block, for the 77 tokens that diffusion models attend to
 
-_FEW_QUERIES = 64
-_FEW_KEYS = 256
-_UNSPLIT_KEYS = 512
-_LONG_KEYS = 2048
-_UNSPLIT_WAVES = 4
+_FEW_QUERIES = 64  # would leave a tile half empty, unless grouped heads share it
+_FEW_KEYS = 256  # make a tile of a step or two
+_UNSPLIT_KEYS = 512  # take less time than merging chunks would
+_LONG_KEYS = 2048  # from which a split can pay for giving up the kernel for many queries
+_UNSPLIT_WAVES = 4  # of tiles of equal cost, which leave SMs idle for little of the time
 
 
 class SizeClass(NamedTuple):

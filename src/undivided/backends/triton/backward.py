@@ -24,6 +24,8 @@ from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import structs
 
+_WAVES = 3  # of tiles over the SMs, for the load to even out
+
 
 def kernels(spec: Spec, variant: Variant, bias_axes: str) -> list[Config]:
     passes = tiles.backward(variant, bias_axes)
@@ -135,7 +137,7 @@ class BackwardPass:
         self._kernels = self._loaded.get(choice) or self._load(*choice)
         by_queries, by_keys, _ = self._kernels
         group = sizes.heads // sizes.kv_heads
-        parts = gradients.parts_of_group(group, k.batch * k.heads * -(-k.seq // by_keys[0].config.tiles.rows), sms)
+        parts = _parts_of_group(group, k.batch * k.heads * -(-k.seq // by_keys[0].config.tiles.rows), sms)
         self._gradients = _gradient(q, axes.q, 1), _gradient(k, axes.kv, parts), _gradient(v, axes.kv, parts)
         self._of_summary = layouts.of_stats(sizes)
 
@@ -162,6 +164,12 @@ class BackwardPass:
             plannings,
         )
         return loaded
+
+
+def _parts_of_group(group: int, key_tiles: int, multiprocessors: int) -> int:
+    """Among how many tiles the query heads of a KV head are shared out: one, unless that would leave SMs idle."""
+    wanted = _WAVES * multiprocessors / key_tiles
+    return next((parts for parts in range(1, group) if group % parts == 0 and parts >= wanted), group)
 
 
 def _gradient(like: Layout, order: Order, parts: int) -> Gradient:

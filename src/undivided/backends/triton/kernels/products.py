@@ -102,8 +102,9 @@ def _split(x: tl.tensor) -> tl.tuple:
         low = narrow(x - widen(high) - widen(middle), tl.bfloat16)
     else:
         # If it were pure, Triton would repeat it for each use, and before Hopper in each warp.
-        types: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16)
-        high, middle, low = tl.inline_asm_elementwise(_SPLIT_PAIR, "=r,=r,=r,r,r", [x], types, is_pure=False, pack=2)
+        high, middle, low = tl.inline_asm_elementwise(
+            _SPLIT_PAIR, "=r,=r,=r,r,r", [x], (tl.bfloat16, tl.bfloat16, tl.bfloat16), is_pure=False, pack=2
+        )
     return high, middle, low
 
 

@@ -96,6 +96,7 @@ class Consumer {
   Select<FUSED, FusedDq, NoFusedDq> dq;
   Ring<STAGES> ring;
   StatisticsReader reader;
+  HeldColumns<HELD_CHANNELS> held_qk;
   Select<WANT_DQK, Accumulator<DIM>, NoAccumulator> dqk;
   Select<WANT_DV, Accumulator<DIM_V>, NoAccumulator> dv;
   BiasAccumulator<SCORES> dbias;
@@ -109,13 +110,14 @@ class Consumer {
     shared.qk_tile_pipe[group].await_full(TileRing::at(count));
     if (NEEDS_DS) shared.vdo_tile_pipe[group].await_full(Ring<1>::at(count));
     dq.open_tile(tile());
+    held_qk.read(shared.qk_tile[count % QK_BUFFERS][group]);
     reader.open_tile(shared.statistics, group);
     return blocks;
   }
 
   DEVICE void start_s_and_dp(Scores& s, Scores& dp) {
     ping_pong.await();
-    start_dot_rows<DIM>(s, shared.qk_tile[count % QK_BUFFERS][group], shared.qk_block[ring.slot]);
+    start_dot_rows<DIM>(s, shared.qk_tile[count % QK_BUFFERS][group], shared.qk_block[ring.slot], held_qk);
     if constexpr (NEEDS_DS) {
       send_s(s);  // it travels while the product for dP runs
       shared.vdo_block_pipe.await_full(ring);
@@ -167,6 +169,7 @@ class Consumer {
     UNROLL for (int i = 0; i != EARLY; ++i) p[i] = exponentiate(i);
     DropoutGradient::mark(p, [&] { return scorer.dropout(); });
     pin(p);
+    if (OVERLAPS_DP) shared.vdo_block_pipe.hold_order(ring);
 
     if (NEEDS_DS && !function.NEEDS_DP_FIRST) complete_dp();
     UNROLL for (int i = 0; i < SCORES; ++i) {

@@ -31,7 +31,7 @@ class FusedDq : public ConsumerPlace {
  public:
   DEVICE FusedDq(const Arguments& arguments, Shared& shared, int warp, u32 lane)
       : ConsumerPlace(warp, lane), arguments(arguments), shared(shared),
-        ds_start(held(shared.ds[0].own_start(group * GROUP_ROWS))) {}
+        ds_start(held(shared.ds[0].own_start(group * GROUP_ROWS))), dq_start(held(shared.dq[warp].own_start(lane))) {}
 
   DEVICE void open_tile(const Tile& tile) {
     queries = {uniform(tile.columns.row), uniform(tile.columns.head), uniform(tile.columns.batch)};
@@ -54,7 +54,7 @@ class FusedDq : public ConsumerPlace {
     float* target = arguments.pre_post.sum(at, panel());
     int rows = end_query - row;
     mma_wait<0>(dq);
-    shared.dq[warp].add(dq, target, at.row, rows, lane);
+    shared.dq[warp].add(dq, target, at.row, rows, dq_start);
   }
 
   // It has no dQ to add, and so has the time to wait for the previous tile's.
@@ -86,6 +86,7 @@ class FusedDq : public ConsumerPlace {
   const Arguments& arguments;
   Shared& shared;
   const u32 ds_start;  // this thread's address in the first block of dS
+  const u32 dq_start;  // and in its warp's staging buffer
   Place queries;       // the tile's first, and the end of them counted from there, kept in uniform registers
   int end_query;
 

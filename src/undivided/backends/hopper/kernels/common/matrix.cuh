@@ -72,7 +72,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Matrix {
     publish_shared();
   }
 
-  // This thread's `start` for a write to the 64 rows from `first_row`.
+  // This thread's `start` for a write to, or a read from, the 64 rows from `first_row`.
   DEVICE u32 own_start(int first_row = 0) const {
     return address(first_row + warp_row() + lane_index() % 16, lane_index() / 16 * 8);
   }
@@ -95,13 +95,27 @@ template <int ROWS, int COLUMNS> DEVICE void prefetch_rows(const TensorMap& map,
   }
 }
 
+// The first columns of a warpgroup's left operand, in registers, where products read them without shared memory.
+template <int COLUMNS> struct HeldColumns {
+  u32 pairs[COLUMNS ? COLUMNS / MMA_DEPTH : 1][4];
+
+  template <class A> DEVICE void read(const A& a) {
+    UNROLL for (int i = 0; i != COLUMNS / MMA_DEPTH; ++i) load_matrices<false>(pairs[i], A::along(a.own_start(), i));
+  }
+};
+
 // Starts result = a b^T over the first DEPTH columns of both, for the 64 rows of a.
-template <int DEPTH, int N, class A, class B> DEVICE void start_dot_rows(float (&result)[N], const A& a, const B& b) {
+template <int DEPTH, int HELD = 0, int N, class A, class B>
+DEVICE void start_dot_rows(float (&result)[N], const A& a, const B& b, const HeldColumns<HELD>& held = {}) {
   static_assert(DEPTH <= A::BREADTH && DEPTH <= B::BREADTH);
   u32 left = a.descriptor();
   u32 right = b.descriptor();
   mma_begin();
-  UNROLL for (int k = 0; k < DEPTH; k += MMA_DEPTH)
+  if constexpr (HELD > 0) {
+    UNROLL for (int k = 0; k < HELD; k += MMA_DEPTH)
+      mma<0>(result, held.pairs[k / MMA_DEPTH], right + B::step(0, k), k > 0);
+  }
+  UNROLL for (int k = HELD; k < DEPTH; k += MMA_DEPTH)
     mma<0, 0>(result, left + A::step(0, k), right + B::step(0, k), k > 0);
   mma_commit();
 }

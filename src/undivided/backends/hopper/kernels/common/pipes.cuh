@@ -33,6 +33,9 @@ template <int SLOTS> struct Pipe {
     }
   }
   DEVICE void await_full(Ring<SLOTS> ring) { full[ring.slot].wait(ring.phase); }
+  // For a reader that has the buffer. ptxas 13.0 moves a wait for products ahead of the work that should fill it, but
+  // not past this loop, which ends at once.
+  DEVICE void hold_order(Ring<SLOTS> ring) { await_full(ring); }
   DEVICE void await_free(Ring<SLOTS> ring) { free[ring.slot].wait(ring.phase - 1); }
   DEVICE void release(Ring<SLOTS> ring, bool really = true) { free[ring.slot].arrive(really); }
 };

@@ -485,9 +485,9 @@ DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "mem
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Keeps the compiler from moving uses of an accumulator across this point.
-template <int N> DEVICE void pin(float (&accumulator)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
+// Keeps the compiler from moving uses of an accumulator, or of its first COUNT elements, across this point.
+template <int COUNT = 256, int N> DEVICE void pin(float (&accumulator)[N]) {
+  UNROLL for (int i = 0; i < N && i != COUNT; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
 template <int N> DEVICE void pin(u32 (&operand)[N]) {

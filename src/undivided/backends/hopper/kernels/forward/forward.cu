@@ -180,7 +180,12 @@ class Consumer {
   // While the previous block's PV runs, it reads `p_operand`.
   template <bool PV_RUNS> DEVICE void compute_p() {
     Scores p;
-    softmax.exponentiate(s, p, exponent);
+    softmax.exponentiate<0, EARLY_SCORES>(s, p, exponent);
+    if (EARLY_SCORES && PV_RUNS) {
+      pin<EARLY_SCORES>(p);
+      shared.v_pipe.hold_order(v_ring);
+    }
+    softmax.exponentiate<EARLY_SCORES, SCORES>(s, p, exponent);
     if (!ROUNDED_SUMS) softmax.sum_block(p);
     if (PV_RUNS) finish_pv();
     if (DROPOUT) scorer.dropout().for_each([&](int i, bool kept) { p[i] = kept ? p[i] : 0; });

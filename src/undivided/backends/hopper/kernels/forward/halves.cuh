@@ -69,7 +69,7 @@ DEVICE float2 softmax_of_block(Softmax& softmax, Scores& s, u32 (&operand)[SCORE
                                Drop drop) {
   auto compute_p = [&] {
     Scores p;
-    softmax.exponentiate(s, p, exponent);
+    softmax.exponentiate<0, SCORES>(s, p, exponent);
     softmax.sum_block(p);
     if (DROPOUT) drop(p);
     round_p(operand, p);

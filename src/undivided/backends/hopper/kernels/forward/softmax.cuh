@@ -50,9 +50,9 @@ template <bool POSITIVE_MAX> class OnlineSoftmax {
 
   // Left to itself, ptxas would start with all the FMAs, while the special-function units idle. So each run of FMAs
   // waits for the first exponential of the run before.
-  DEVICE void exponentiate(const Scores& s, Scores& p, float scale) const {
+  template <int FIRST, int END> DEVICE void exponentiate(const Scores& s, Scores& p, float scale) const {
     constexpr int RUN = 16;
-    UNROLL for (int i = 0; i < SCORES; ++i) {
+    UNROLL for (int i = FIRST; i != END; ++i) {
       float own = i < RUN ? offset[half_of(i)] : only_after(p[(i / RUN - 1) * RUN], offset[half_of(i)]);
       p[i] = exp2_approx(fmaf(s[i], scale, -own));
     }

@@ -21,37 +21,29 @@ template <bool BY_KEYS> struct BlockPairs {
 // For SHARED_ROWS rows. Entry t of a diagonal's word is for column - row + SHARED_ROWS - 1.
 template <int WIDTH> class alignas(8) SharedValues {
  public:
-  // By a warp. Its loads from global memory are in flight together, as far as a producer's registers allow.
+  // By a warp. All loads of a round start before its first store waits for one.
   template <bool BY_KEYS> DEVICE void fill(const BlockPairs<BY_KEYS>& block, int first_row, int lane) {
-    constexpr int COLUMNS = COLUMN_WORDS ? ceil_div(WIDTH, WARP) : 0;
-    constexpr int ALL = DIAGONAL_WORDS ? ceil_div(DIAGONALS, WARP) : 0;
-    constexpr int ROUNDS = PRODUCER_SHARES && DIAGONAL_WORDS ? DIAGONAL_WORDS + (COLUMNS > 0) : 1;
-    constexpr int EACH = ceil_div(ALL, ROUNDS);
-    ScoreCode::Hoisted<BY_KEYS ? QUERY : KEY> columns[COLUMNS + 1];
-    ScoreCode::Hoisted<DISTANCE> diagonals[EACH + 1];
+    constexpr Level COLUMN = BY_KEYS ? QUERY : KEY;
+    ScoreCode::Hoisted<COLUMN> columns[LANE_COLUMNS + 1];
+    ScoreCode::Hoisted<DISTANCE> diagonals[LANE_DIAGONALS + 1];
     auto work_out_diagonals = [&](int first) {
-      UNROLL for (int i = 0; i < EACH; ++i)
+      UNROLL for (int i = 0; i < LANE_DIAGONALS; ++i)
         diagonals[i] = ScoreCode::hoisted<DISTANCE>(block.at(first_row + SHARED_ROWS - 1, first + i * WARP + lane));
     };
-    auto put = [&](u32* entries, int first, int count, u32 word) {
-      store_shared_if((ROUNDS == 1 && first + WARP <= count) || first + lane < count, entries + first + lane, word);
-    };
-    auto put_diagonals = [&](int first) {
-      UNROLL for (int i = 0; i < EACH; ++i) {
-        UNROLL for (int word = 0; word < DIAGONAL_WORDS; ++word)
-          put(diagonal(word), first + i * WARP, DIAGONALS, diagonals[i].words[word]);
-      }
-    };
-    UNROLL for (int i = 0; i < COLUMNS; ++i)
-      columns[i] = ScoreCode::hoisted<BY_KEYS ? QUERY : KEY>(block.at(0, i * WARP + lane));
+    UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) columns[i] = ScoreCode::hoisted<COLUMN>(block.at(0, i * WARP + lane));
     if (ROUNDS == 1) work_out_diagonals(0);
     __syncwarp();
-    UNROLL for (int i = 0; i < COLUMNS; ++i) {
-      UNROLL for (int word = 0; word < COLUMN_WORDS; ++word) put(column(word), i * WARP, WIDTH, columns[i].words[word]);
+    UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) {
+      UNROLL for (int word = 0; word < COLUMN_WORDS; ++word)
+        put(column(word), i * WARP, WIDTH, lane, columns[i].words[word]);
     }
     ROLLED for (int round = 0; round < ROUNDS; ++round) {
-      if (ROUNDS > 1) work_out_diagonals(round * EACH * WARP);
-      put_diagonals(round * EACH * WARP);
+      int first = round * LANE_DIAGONALS * WARP;
+      if (ROUNDS > 1) work_out_diagonals(first);
+      UNROLL for (int i = 0; i < LANE_DIAGONALS; ++i) {
+        UNROLL for (int word = 0; word < DIAGONAL_WORDS; ++word)
+          put(diagonal(word), first + i * WARP, DIAGONALS, lane, diagonals[i].words[word]);
+      }
     }
     __syncwarp();
   }
@@ -66,10 +58,19 @@ template <int WIDTH> class alignas(8) SharedValues {
 
  private:
   static constexpr int DIAGONALS = WIDTH + SHARED_ROWS - 1;
+  // A producer has too few registers to hold all its words at once.
+  static constexpr int ROUNDS = PRODUCER_SHARES && DIAGONAL_WORDS ? DIAGONAL_WORDS + (COLUMN_WORDS > 0) : 1;
+  static constexpr int LANE_COLUMNS = COLUMN_WORDS ? ceil_div(WIDTH, WARP) : 0;
+  static constexpr int LANE_DIAGONALS = DIAGONAL_WORDS ? ceil_div(DIAGONALS, ROUNDS * WARP) : 0;  // in each round
+
   u32 words[SHARES_VALUES ? COLUMN_WORDS * WIDTH + DIAGONAL_WORDS * (DIAGONALS + 1) : 1];
 
   DEVICE u32* column(int word) { return words + word * WIDTH; }
   DEVICE u32* diagonal(int word) { return column(COLUMN_WORDS) + word * (DIAGONALS + 1); }
+
+  static DEVICE void put(u32* entries, int first, int count, int lane, u32 word) {
+    store_shared_if((ROUNDS == 1 && first + WARP <= count) || first + lane < count, entries + first + lane, word);
+  }
 };
 
 // With PRODUCER_SHARES, the warp that streams K fills a block's values for the whole tile, and K's barrier announces
