@@ -31,6 +31,11 @@ def test_grouped_heads_are_shared_out_where_it_pays(batch, seq, options, parts):
     assert backward["heads_per_tile"][0] == 4 // parts
 
 
+def test_the_memory_of_parts_is_bounded_once_the_sms_are_busy():
+    _, backward = launched(1, 32768, 64, 8, causal=True)
+    assert backward["heads_per_tile"][0] == 4
+
+
 @pytest.mark.parametrize(("seq", "is_long"), [(512, False), (4096, True)])
 def test_only_long_calls_draw_their_first_tickets(seq, is_long):
     assert [fields["call.schedule.is_long"][0] for fields in launched(1, seq, 16, 16)] == [is_long] * 2

@@ -30,7 +30,7 @@ from undivided.jit import driver
 
 _L2_BUDGET = 24 << 20  # of 50 MB, in two halves that each keep a copy of what their SMs read
 
-_LONG_PAIRS = 1 << 27  # of a call that lasts some 50 µs or more
+_LONG_PAIRS = 1 << 27  # of a call that lasts some 50 µs, unless it skips most of them
 
 _SLOTS_LEFT_TO_STREAMS = 256  # however many graphs are captured
 
@@ -81,7 +81,7 @@ class CallWriter:
         # Where all tiles of a head cost the same, the last section needs no more heads than the others. Under a mask,
         # a few dear tiles may have to be balanced by many cheap ones.
         self._last_section_bytes = _L2_BUDGET * (2 if spec.masked else spec.options.right is not None)
-        self._has_fields = bool(spec.given)
+        self._has_fields, self._has_packed_keys = bool(spec.given), spec.packed and not spec.paged
         self._counts_in = 0  # the context whose stream 0 has the counter that the schedule names, if any has
         self._of_bias: Hashable = None
 
@@ -94,7 +94,8 @@ class CallWriter:
         """Also after `set_blocks`."""
         self._sizes, self._of_bias = sizes, None
         self._batch.resize(sizes)
-        self._schedule.is_long = sizes.batch * sizes.heads * sizes.seq_q * sizes.seq_k >= _LONG_PAIRS
+        keys = sizes.seq_k // sizes.sequences if self._has_packed_keys else sizes.seq_k
+        self._schedule.is_long = sizes.batch * sizes.heads * sizes.seq_q * keys >= _LONG_PAIRS
         if self._spec.paged:
             self._pages.per_sequence, self._pages.size = sizes.seq_k // sizes.kv_rows, sizes.kv_rows
             self._pages.count, self._pages.sequences = sizes.kv_batch, sizes.sequences

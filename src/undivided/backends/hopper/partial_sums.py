@@ -17,6 +17,8 @@ _VECTOR = 8  # elements in 16 bytes
 _TILE_COST, _PART_COST = 128, 64  # to start and end a tile, and to add up its part
 _UNEVEN_TAIL = 1.4  # in average tiles: how long SMs idle at the end, where tiles differ in length
 _LEAST_GAIN = 1.03  # that is worth the memory and the rounding of more parts
+_MOST_BYTES = 256 << 20  # of parts, once the tiles make so many waves:
+_ENOUGH_WAVES = 3
 
 
 def parts_of_group(spec: Spec, sizes: Sizes, key_tiles: int, sms: int) -> int:
@@ -27,8 +29,11 @@ def parts_of_group(spec: Spec, sizes: Sizes, key_tiles: int, sms: int) -> int:
     is_triangle = right is not None and window >= queries
     is_even = not (is_triangle or spec.packed or spec.masked)
     queries = queries // 2 + Backward.tile_rows // 2 if is_triangle else min(queries, window)
+    part_bytes = 2 * sizes.batch * sizes.seq_k * sizes.kv_heads * (spec.dim + spec.dim_v)
     best, least = 1, math.inf
     for parts in range(1, group + 1):
+        if parts * part_bytes > _MOST_BYTES and key_tiles * best >= _ENOUGH_WAVES * sms:
+            break
         if group % parts == 0:
             waves = key_tiles * parts / sms
             waves = math.ceil(waves) if is_even else waves + _UNEVEN_TAIL
