@@ -77,6 +77,13 @@ def test_ctas_that_come_late_find_no_tile_and_leave_the_counter_at_zero(name, mo
         prepared.check(HOPPER, LSE_GRAD)
 
 
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 448), (192, 256), (256, 192)])
+def test_no_patch_of_a_bias_gradient_writes_into_the_next(dim, v_dim):
+    """Beside wide heads, the widest block that fits may have 48 keys."""
+    case = Case(batch=1, seq_q=472, seq_k=130, heads=6, kv_heads=2, dim=dim, v_dim=v_dim, dropout=0.1, bias="bhqk")
+    Prepared(case, "cuda").check(HOPPER, LSE_GRAD)
+
+
 def test_the_background_starts_afresh_in_every_replay(backgrounds):
     q, k, v, d_out = (torch.randn(8, 1024, 16, 64, device="cuda", dtype=FP16) for _ in range(4))
 

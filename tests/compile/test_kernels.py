@@ -103,6 +103,13 @@ def test_every_pair_of_head_sizes_has_a_serving_kernel_that_fits(features):
         assert shared_memory.size(next(precompile.serving_configs(*sizes, **features))) <= shared_memory.LIMIT
 
 
+@pytest.mark.parametrize("features", [{}, {"dropout": 0.1}, {"softcap": 30.0, "alibi_slopes": True}], ids=str)
+def test_the_patches_of_a_bias_gradient_are_whole_stores(features):
+    for sizes in itertools.product(range(64, 513, 64), repeat=2):
+        *_, config = precompile.training_configs(*sizes, bias_dtype=torch.bfloat16, **features)
+        assert (config.dbias_bits, config.block % 32) == (16, 0), sizes
+
+
 def test_the_fused_backward_with_a_bias_has_room_for_its_background_warps():
     """It fills shared memory to within a few bytes, so a larger board would quietly cost it them."""
     kernels = precompile.training_configs(128, 128, bias_dtype=torch.bfloat16)
