@@ -15,6 +15,7 @@ from support.calls import build
 from support.cases import FP32, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import forget_plans
+from support.oracle import Oracle
 from support.targets import GENERAL, LSE_GRAD, SHORT, TRITON, on
 from support.topk_cases import TopkCase
 from undivided.backends.hopper import backward, calls, source
@@ -71,6 +72,9 @@ def _few_ctas_and_line_numbers(monkeypatch, pytestconfig):
     monkeypatch.setattr(source, "_OPTIONS", (*source._OPTIONS, "--generate-line-info", f"-DRACECHECK={racecheck:d}"))
     monkeypatch.setattr(backward, "_LEAST_WAVES", 0)
     monkeypatch.setattr(calls, "_LONG_PAIRS", 500_000)  # about half of the cases draw their first tickets
+    if racecheck:  # that tool crashes in some of PyTorch's bf16 products, so the other two check the values
+        for name in ("__init__", "check"):
+            monkeypatch.setattr(Oracle, name, lambda *_, **__: None)
     forget_plans()
     yield
     forget_plans()
