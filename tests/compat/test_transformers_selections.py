@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import undivided as ud
 from support.spies import forward_problems
@@ -13,8 +14,9 @@ from undivided.core import devices
 
 transformers = pytest.importorskip("transformers")
 
-from undivided.compat.transformers import _gathering  # noqa: E402
+from undivided.compat.transformers import _gathering, _support  # noqa: E402
 from undivided.compat.transformers._attention import attend  # noqa: E402
+from undivided.compat.transformers._plan import Plan  # noqa: E402
 from undivided.compat.transformers._planning import plan_mask  # noqa: E402
 from undivided.compat.transformers._selection import Selection  # noqa: E402
 
@@ -186,3 +188,45 @@ def test_the_rule_on_a_cpu():
     assert [pays(QWEN, 512, seq_k, "cpu") for seq_k in (131072, 262144)] == [False, True]
     with ud.use_backends("flash"):
         assert not pays(QWEN, 1, 16384, "cpu")
+
+
+class Operators(TorchDispatchMode):
+    """The names of those that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        if not function.is_view:
+            self.names.append(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [([], []), ([3], [3]), ([5, 0, 5, -1, 5, 2, 0], [-1, 0, -1, 2, 5, -1, -1]), ([1, 1], [1, -1])],
+)
+def test_repeats_are_emptied_by_three_operators_and_not_in_the_models_lists(entries, expected):
+    lists = torch.tensor([[entries]], dtype=torch.int32)
+    with Operators() as ran:
+        indices = Selection(lists, SEQ, torch.float16).indices()
+    assert (indices.tolist(), lists.tolist()) == ([[[expected]]], [[entries]])
+    assert ran.names == ["sort", "eq", "masked_fill_"]
+
+
+@pytest.mark.filterwarnings("ignore:.*attention_mask as a tensor")
+@pytest.mark.parametrize("form", ["boolean", "additive"])
+@pytest.mark.parametrize("seq_q", [1, 2, 5])
+@pytest.mark.parametrize("left", [None, 0, 3, 4])
+@pytest.mark.parametrize("right", [None, 0, 1, 4])
+def test_a_dense_mask_that_hides_nothing_takes_one_operator(form, seq_q, left, right, monkeypatch):
+    monkeypatch.setattr(_support, "dense_form", lambda _: form)
+    distance = KEYS[:5] - KEYS[5 - seq_q : 5, None]
+    visible = (distance >= -(5 if left is None else left)) & (distance <= (5 if right is None else right))
+    expected = visible if form == "boolean" else torch.where(visible, 0, torch.finfo(torch.float16).min).half()
+    plan = Plan((2, 1, seq_q, 5), torch.device("cpu"), (left, right), {}, (), origin=(None, torch.float16))
+    with Operators() as ran:
+        dense = plan.tensor()
+    assert_close(dense, expected.expand(plan.shape), rtol=0, atol=0)
+    assert (len(ran.names) == 1) == visible.all()

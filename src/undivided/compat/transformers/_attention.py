@@ -130,7 +130,7 @@ def _rare_keyword(name: str, value: Any, module: Any, k: Tensor, attention_mask:
         feature = _UNSUPPORTED[name]
         raise ValueError(f'{name} cannot be used: attn_implementation="undivided" has no {feature}; use "eager"')
     if name == "indices":
-        return Selection(value, k.shape[2], k.dtype)
+        return attention_mask if isinstance(attention_mask, Selection) else Selection(value, k.shape[2], k.dtype)
     size = getattr(getattr(module, "indexer", None), "block_size", None)  # as transformers' own kernel finds it
     if size is None or attention_mask is None:
         raise ValueError(

@@ -94,28 +94,48 @@ class Plan(LazyTensor):
     def _rows(self, rows: slice) -> Tensor:
         from undivided.compat.transformers._packing import by_positions  # which imports this module
 
-        if _support.dense_form(type(self.origin[0])) == "none":
+        form = _support.dense_form(type(self.origin[0]))
+        if form == "none":
             raise TypeError(
                 "this model computes with its attention_mask as a dense tensor, in attention code of its own that "
                 'attn_implementation="undivided" cannot replace; load it with attn_implementation="eager"'
             )
-        visible = by_positions(self, None)._visible(rows)
-        if self.dtype == torch.bool:
+        plan, dtype = by_positions(self, None), self.origin[1]
+        if rows is _ALL and plan._hides_nothing():
+            if form == "boolean":
+                return torch.ones(self.shape[2:], dtype=torch.bool, device=self.device).expand(self.shape)
+            return torch.zeros(self.shape, dtype=dtype, device=self.device)
+        visible = plan._visible(rows)
+        if form == "boolean":
             return visible
-        return torch.zeros_like(visible, dtype=self.dtype).masked_fill(~visible, torch.finfo(self.dtype).min)
+        return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+
+    def _hides_nothing(self) -> bool:
+        """As in a decoding step without padding. A tracer is not asked, since it would fix the lengths."""
+        if self.mask is not None or self.positions or torch.compiler.is_compiling():
+            return False
+        (_, _, seq_q, seq_k), (left, right) = self.shape, self.window
+        if not type(seq_q) is type(seq_k) is int:
+            return False
+        return (left is None or left >= seq_k - 1) and (right is None or right >= seq_q - 1)
 
     def _visible(self, rows: slice) -> Tensor:
         (batch, _, seq_q, seq_k), (left, right) = self.shape, self.window
         each = {name: x.view(-1, 1, 1, 1) if isinstance(x, Tensor) else x for name, x in self.positions.items()}
         keys, queries = torch.arange(seq_k, device=self.device), torch.arange(seq_q, device=self.device)[rows, None]
         own = queries + each.get("q_offset", seq_k - seq_q)
-        visible = (keys >= each.get("kv_starts", 0)) & (keys < each.get("kv_lengths", seq_k))
+        terms = []
+        if "kv_starts" in each:
+            terms.append(keys >= each["kv_starts"])
+        if "kv_lengths" in each:
+            terms.append(keys < each["kv_lengths"])
         if left is not None:
-            visible = visible & (keys >= own - left)
+            terms.append(keys >= own - left)
         if right is not None:
-            visible = visible & (keys <= own + right)
+            terms.append(keys <= (own + right if right else own))
         if self.mask is not None:
-            visible = visible & self.mask.to_dense(seq_q, seq_k)[..., rows, :]
+            terms.append(self.mask.to_dense(seq_q, seq_k)[..., rows, :])
+        visible = functools.reduce(operator.and_, terms) if terms else torch.ones_like(keys, dtype=torch.bool)
         return visible.expand(batch, 1, queries.shape[0], seq_k)
 
 

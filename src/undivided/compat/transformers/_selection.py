@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from undivided.compat.transformers._lazy_tensor import LazyTensor
@@ -36,8 +35,9 @@ class Selection(LazyTensor):
     def indices(self) -> Tensor:
         """As `attention` takes them. A mask shows a key once however often it is listed, so repeats are emptied."""
         ordered = self.lists.sort().values
-        repeated = ordered == F.pad(ordered, (1, 0), value=-1)[..., :-1]
-        return ordered.masked_fill(repeated, -1).transpose(1, 2)
+        later = ordered[..., 1:]
+        later.masked_fill_(later == ordered[..., :-1], -1)  # in place, as a decoding step pays for each launch
+        return ordered.transpose(1, 2)
 
     def within(self, visible: Tensor) -> "Selection":
         """The chosen keys that these booleans show too, one by one. Their shape is (batch or 1, 1, Sq or 1, Sk)."""
