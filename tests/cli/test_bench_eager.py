@@ -173,6 +173,31 @@ def test_a_model_figure_is_the_median_of_rounds_in_alternating_order(monkeypatch
     assert row.figures == {"undivided": 1 / 5, "sdpa": 1 / 6}
 
 
+@pytest.mark.parametrize(("task", "noise", "pairs"), [("decode", 1.01, 4), ("decode", 1.2, 16), ("train", 1.2, 4)])
+def test_pairs_have_equal_turns_in_both_orders_and_go_on_while_decoding_ones_disagree(task, noise, pairs):
+    turns = []
+
+    def turn(name, steps):
+        turns.append((name, steps))
+        return noise if len(turns) == 1 else 1
+
+    times = timing.in_pairs(ModelCase(topk_rows.GLM_5, task, 1, 8), turn, {"a": 0.01, "b": 0.03})
+    assert turns == [("a", 5), ("b", 5), ("b", 5), ("a", 5)] * (pairs // 2)
+    assert times == pytest.approx({"a": 1, "b": 1})
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize("slow_turns", [range(3), range(1, 4), range(3, 18), range(5, 32)])
+def test_a_spell_of_a_slow_host_does_not_move_the_ratio_of_pairs(names, slow_turns):
+    numbers, true = count(), {"a": 0.02, "b": 0.022}
+
+    def turn(name, _steps):
+        return true[name] * (1.5 if next(numbers) in slow_turns else 1)
+
+    times = timing.in_pairs(ModelCase(topk_rows.GLM_5, "decode", 1, 8), turn, {name: true[name] for name in names})
+    assert times["b"] / times["a"] == pytest.approx(1.1)
+
+
 def test_without_timm_only_its_rows_fail(transformers, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "timm", None)
     status, results = run(["models-long", "models-short", "--rows", "base infer", "--rows", "swin"], tmp_path)

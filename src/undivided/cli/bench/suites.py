@@ -358,7 +358,7 @@ SUITES: dict[str, AnySuite] = {
         "Whole eager steps of models that choose their keys",
         topk_model_rows.ROWS,
         "steps/s",
-        partial(model_timing.measure, pace=model_timing.BRIEF),
+        partial(model_timing.measure, pace=model_timing.in_pairs),
         packages=("transformers",),
     ),
     "host": HOST,
