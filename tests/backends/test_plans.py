@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,6 +23,7 @@ from support.targets import LSE_GRAD, OUT, Target
 from undivided.backends import dispatch
 from undivided.backends.common.builds import Features
 from undivided.backends.hopper import appends, calls, forward_tiles, launch, precompile
+from undivided.backends.hopper.configs import SumParts
 from undivided.core import value_checks
 from undivided.core.problem import Append
 
@@ -249,6 +251,39 @@ def test_the_first_forward_compiles_all_of_a_steps_kernels_side_by_side(gpu, mon
         ud.attention(q, q, q, backend="hopper").sum().backward()
     assert set(compiled) >= {"forward/forward.cu", "backward/backward.cu"}
     assert (len(compiled), len(gpu.launches)) == (5, 4)  # heads that are not grouped have no parts to add up
+
+
+@pytest.fixture
+def compilers(gpu, monkeypatch):
+    with ThreadPoolExecutor(8) as pool:
+        monkeypatch.setattr(launch, "_compilers", pool)
+        yield pool
+
+
+def test_the_best_kernels_reach_the_compiler_first(compilers, monkeypatch):
+    q, score = zeros(1, 800, 1, 128, requires_grad=True), ud.scores.function(lambda score, b, h, p, j: score * 2)()
+    delays, compiled = [0.3], []
+
+    def slow_at_first(config):
+        time.sleep(delays.pop() if delays else 0)
+        compiled.append(config)
+        return b""
+
+    monkeypatch.setattr(launch, "_cubin", slow_at_first)
+    monkeypatch.setattr(launch, "_HEAD_START_SECONDS", 30)
+    ud.attention(q, q, q, score=score, backend="hopper")
+    compilers.shutdown()
+    assert compiled == list(launch._started)
+    assert [x.file for x in compiled[:2]] == ["forward/forward.cu", "backward/backward.cu"]
+
+
+def test_a_kernel_that_is_ready_or_has_failed_holds_up_no_other(compilers, monkeypatch):
+    broken, ready, last = SumParts(dtype="f16"), SumParts(), SumParts(mask_key_block=2)
+    monkeypatch.setattr(launch, "_cubin", {ready: b"", last: b"last"}.__getitem__)
+    monkeypatch.setattr(launch, "_HEAD_START_SECONDS", 30)
+    launch.compile_soon([broken, ready, last])
+    assert launch._started[last].result(20) == b"last"
+    assert isinstance(launch._started[broken].exception(), KeyError)
 
 
 @pytest.mark.parametrize(("length", "field"), [(8, "stats"), (800, "statistics.base_and_shift")])

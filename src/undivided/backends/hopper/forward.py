@@ -169,9 +169,9 @@ class ForwardPass:
         """The backward's kernels compile too, while the rest of the model's forward runs."""
         spec, machine, arguments = self._spec, self._machine, self._arguments
         choices = forward_tiles.choices(spec, of_sizes)
-        launch.compile_soon([*kernels(*choices[0]), *launch.likely(choices), *mask_plans.kernels(spec, sizes)])
-        if spec.options.needs_grad:
-            launch.compile_soon((topk_tiles if spec.indexed else backward_tiles).kernels_for(spec, problem))
+        needs_grad, (best,) = spec.options.needs_grad, choices[0]
+        of_backward = (topk_tiles if spec.indexed else backward_tiles).kernels_for(spec, problem) if needs_grad else []
+        launch.compile_soon([*kernels(best), *mask_plans.kernels(spec, sizes), *of_backward, *launch.likely(choices)])
         (config,) = launch.first_with_room(choices)
         self._by_class[of_sizes] = _Kernels(
             config,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -21,6 +22,7 @@ _Config = TypeVar("_Config", bound=Config)
 _HARMLESS_SPILL_BYTES = 32
 _SERIALISED_BYTES = 1024  # of spills, that cost about as much as serialised products
 _LIKELY_CHOICES = 2
+_HEAD_START_SECONDS = 0.05  # enough to reach NVRTC's front end, and less than a main loop spends in it
 
 _compilers = ThreadPoolExecutor(8, "undivided-compile")  # NVRTC runs without the GIL
 _started: dict[Config, Future[bytes]] = {}
@@ -33,11 +35,36 @@ def is_possible(device: torch.device) -> bool:
 
 
 def compile_soon(configs: Iterable[Config]) -> None:
-    """Side by side and in the background, so that a call waits for its slowest kernel and not for their sum."""
+    """Side by side and in the background, so that a call waits for its slowest kernel and not for their sum.
+
+    NVRTC's front end takes one kernel at a time, a main loop for about 0.2 s. They reach it in the order given.
+    """
+    previous = None
     for config in configs:
         if config not in _started:
+            if previous is None:
+                source(config)  # a process's first reads the kernels' files, which may outlast a head start
             with contextlib.suppress(RuntimeError):  # once the main thread has ended, each compiles when it is needed
-                _started[config] = _compilers.submit(_cubin, config)
+                turn = _Turn(previous)
+                _started[config] = _compilers.submit(turn.compile, config)
+                previous = turn
+
+
+class _Turn:
+    """Gives the previous compile a head start. One that finds its kernel on disk needs none."""
+
+    def __init__(self, previous: "_Turn | None") -> None:
+        self._previous, self._begun, self._ended = previous, threading.Event(), threading.Event()
+
+    def compile(self, config: Config) -> bytes:
+        if previous := self._previous:
+            previous._begun.wait()
+            previous._ended.wait(_HEAD_START_SECONDS)
+        self._begun.set()
+        try:
+            return _cubin(config)
+        finally:
+            self._ended.set()
 
 
 def likely(choices: Sequence[Sequence[_Config]]) -> list[_Config]:
