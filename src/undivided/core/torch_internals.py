@@ -5,6 +5,7 @@ A plain alias keeps a function known to Dynamo, and costs no call.
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -266,6 +267,12 @@ def gradients(result: Tensor, leaves: list[Tensor], upstream: Tensor) -> tuple[T
     engine = torch.autograd.Variable._execution_engine
     with torch.autograd.set_detect_anomaly(False):
         return engine.run_backward((result,), (upstream,), False, False, (*leaves,), True, accumulate_grad=False)
+
+
+def import_for_backward() -> None:
+    """What autograd imports when it is first given an output's gradient: some 480 modules, most of them SymPy's."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def forget_kernels(operator: Any) -> None:

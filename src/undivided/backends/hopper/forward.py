@@ -18,6 +18,7 @@ from undivided.backends.hopper.size_classes import SizeClass, of_lists, size_cla
 from undivided.backends.hopper.splits import SplitWriter
 from undivided.backends.hopper.topk import lists
 from undivided.backends.hopper.topk import tiles as topk_tiles
+from undivided.core import torch_internals
 from undivided.core.problem import Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
@@ -172,6 +173,8 @@ class ForwardPass:
         needs_grad, (best,) = spec.options.needs_grad, choices[0]
         of_backward = (topk_tiles if spec.indexed else backward_tiles).kernels_for(spec, problem) if needs_grad else []
         launch.compile_soon([*kernels(best), *mask_plans.kernels(spec, sizes), *of_backward, *launch.likely(choices)])
+        if needs_grad and launch.leaves_time(best):
+            torch_internals.import_for_backward()
         (config,) = launch.first_with_room(choices)
         self._by_class[of_sizes] = _Kernels(
             config,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -23,6 +23,7 @@ _HARMLESS_SPILL_BYTES = 32
 _SERIALISED_BYTES = 1024  # of spills, that cost about as much as serialised products
 _LIKELY_CHOICES = 2
 _HEAD_START_SECONDS = 0.05  # enough to reach NVRTC's front end, and less than a main loop spends in it
+_READ_SECONDS = 0.2  # by then a kernel has come from disk, or the first few are in NVRTC and need no GIL
 
 _compilers = ThreadPoolExecutor(8, "undivided-compile")  # NVRTC runs without the GIL
 _started: dict[Config, Future[bytes]] = {}
@@ -65,6 +66,12 @@ class _Turn:
             return _cubin(config)
         finally:
             self._ended.set()
+
+
+def leaves_time(config: Config) -> bool:
+    """Waits a moment for a kernel of `compile_soon`. True if it is not ready then, so other work would cost nothing."""
+    started = _started.get(config)
+    return started is not None and not wait([started], _READ_SECONDS).done
 
 
 def likely(choices: Sequence[Sequence[_Config]]) -> list[_Config]:
