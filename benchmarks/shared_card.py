@@ -8,6 +8,8 @@ from functools import partial
 import torch
 
 import undivided as ud
+from undivided.cli.bench import clocks
+from undivided.cli.bench.steps import Step
 from undivided.jit import cache, driver
 from undivided.jit.source import Source
 
@@ -24,14 +26,9 @@ SHAPES = [(2, 8192, 16, 128), (1, 8192, 8, 128), (1, 16384, 4, 128), (8, 2048, 1
 def microseconds(step: Callable[[], object], hold: Callable[[], None]) -> float:
     times = []
     for _ in range(6):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         hold()
-        torch.cuda._sleep(HELD_CYCLES // 10)  # the host gets ahead
-        start.record()
-        step()
-        end.record()
+        times.append(clocks.device_seconds(Step(step, list), 1, torch.device("cuda")) * 1e6)
         torch.cuda.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
     return statistics.median(times[1:])
 
 

@@ -18,7 +18,7 @@ from support.fake_gpu import forget_plans
 from support.oracle import Oracle
 from support.targets import GENERAL, LSE_GRAD, SHORT, TRITON, on
 from support.topk_cases import TopkCase
-from undivided.backends.hopper import backward, calls, source
+from undivided.backends.hopper import backward_schedules, calls, source
 from undivided.core import devices
 
 TRAINING = Case(batch=2, seq_q=150, seq_k=290, heads=6, kv_heads=3, dim=128)
@@ -70,7 +70,7 @@ def _few_ctas_and_line_numbers(monkeypatch, pytestconfig):
     describe, racecheck = devices.describe, pytestconfig.getoption("--racecheck")
     monkeypatch.setattr(devices, "describe", lambda x: describe(x) and replace(describe(x), multiprocessors=3))
     monkeypatch.setattr(source, "_OPTIONS", (*source._OPTIONS, "--generate-line-info", f"-DRACECHECK={racecheck:d}"))
-    monkeypatch.setattr(backward, "_LEAST_WAVES", 0)
+    monkeypatch.setattr(backward_schedules, "_LEAST_WAVES", 0)
     monkeypatch.setattr(calls, "_LONG_PAIRS", 500_000)  # about half of the cases draw their first tickets
     if racecheck:  # that tool crashes in some of PyTorch's bf16 products, so the other two check the values
         for name in ("__init__", "check"):
@@ -88,6 +88,14 @@ def test_case(case, target):
     else:
         Prepared(case, target.device).check(target, LSE_GRAD)
     torch.cuda.synchronize()
+
+
+@on([GENERAL])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_ordered_pass(dim, target, monkeypatch):
+    for name in ("_ORDERED_WAVES", "_ORDERED_QUERIES", "_QUERIES_BESIDE_ADDERS"):
+        monkeypatch.setattr(backward_schedules, name, 0)
+    test_case(replace(TRAINING, dim=dim, seq_q=260, causal=True, deterministic=True), target)
 
 
 @kernels

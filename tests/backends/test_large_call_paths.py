@@ -11,7 +11,7 @@ from support.cases import FP16, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import hopper_kernels
 from support.targets import LSE, LSE_GRAD, Target
-from undivided.backends.hopper import backward, calls, forward_tiles, size_classes
+from undivided.backends.hopper import backward_schedules, calls, forward_tiles, size_classes
 from undivided.core import devices
 from undivided.jit import driver
 
@@ -46,8 +46,8 @@ def _general_kernels():
 @pytest.fixture
 def backgrounds(monkeypatch):
     """Lets the smallest call do its pre- and postprocessing in the background. Gains an entry for each that does."""
-    monkeypatch.setattr(backward, "_LEAST_WAVES", 0)
-    monkeypatch.setattr(backward, "_SHORT", 0)
+    monkeypatch.setattr(backward_schedules, "_LEAST_WAVES", 0)
+    monkeypatch.setattr(backward_schedules, "_SHORT", 0)
     cleared, clear = [], driver.clear
     monkeypatch.setattr(driver, "clear", lambda *given: cleared.append(given) or clear(*given))
     return cleared

@@ -247,10 +247,10 @@ def test_the_first_forward_compiles_all_of_a_steps_kernels_side_by_side(gpu, mon
     monkeypatch.setattr(launch, "_cubin", compile_with_the_others)
     with ThreadPoolExecutor(8) as compilers:
         monkeypatch.setattr(launch, "_compilers", compilers)
-        q = zeros(1, 800, 1, 64, requires_grad=True)
+        q = zeros(18, 800, 1, 64, requires_grad=True)
         ud.attention(q, q, q, backend="hopper").sum().backward()
     assert set(compiled) >= {"forward/forward.cu", "backward/backward.cu"}
-    assert (len(compiled), len(gpu.launches)) == (5, 4)  # heads that are not grouped have no parts to add up
+    assert (len(compiled), len(gpu.launches)) == (5, 4)  # a full wave of tiles has no parts to add up
 
 
 @pytest.fixture

@@ -166,6 +166,8 @@ class Schedule:
     stream_slot: I32
     takes_turns: I32  # in the place of drawing tickets
     is_long: I32  # so that one more trip to the counter does not show
+    runs: I32  # into which a pass by keys cuts the queries
+    run_length: I32
 
 
 @struct
@@ -268,6 +270,7 @@ class BackwardArguments:
     statistics: SavedStatistics
     pre_post: PrePost
     progress: Annotated[int, "Progress*"]
+    turns: Annotated[int, "int*"]  # a zero for each line of the sum of dQ; see ordered_dq.cuh
     heads_per_tile: I32  # query heads whose gradients one tile of keys sums
     preprocessing_warps: I32  # of the four warps in the background
     call: Call

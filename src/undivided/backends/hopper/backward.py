@@ -13,21 +13,18 @@ from undivided.backends.common.gradients import Gradient
 from undivided.backends.common.layouts import Layout
 from undivided.backends.common.operands import Operand, Operands
 from undivided.backends.common.plans import Machine
-from undivided.backends.hopper import backward_tiles, calls, launch
+from undivided.backends.hopper import backward_schedules, backward_tiles, calls, launch
 from undivided.backends.hopper.arguments import BackwardArguments, PrePost
+from undivided.backends.hopper.backward_schedules import Schedule, run_length
 from undivided.backends.hopper.bias_gradients import BiasGradient
 from undivided.backends.hopper.calls import ScoreInputs
 from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
 from undivided.backends.hopper.operands import ALIGNMENT, lay_out_map, lay_out_rows
-from undivided.backends.hopper.partial_sums import PartialSums, parts_of_group
+from undivided.backends.hopper.partial_sums import PartialSums
 from undivided.core.problem import Gradients, Problem, Result, Sizes
 from undivided.core.spec import Spec
 from undivided.jit import driver, structs
 
-# For the pre- and postprocessing to run in the background of the loop:
-_LEAST_WAVES = 5  # the first wave waits for its preprocessing, and the last wave's postprocessing comes after it
-_MOST_QUERIES_PER_KEY = 2  # it is shared out by tiles of keys
-_SHORT = 1024  # keys, up to which a causal pass over large heads is itself bound by memory
 _LINE_FLOATS = 32
 
 
@@ -37,7 +34,7 @@ class _Layouts(NamedTuple):
     v: Layout
     d_out: Layout
     dq: Layout
-    dk: Layout  # these two have a head for each part of a group
+    dk: Layout  # these two have a head for each tile that has the same keys
     dv: Layout
 
 
@@ -46,8 +43,9 @@ class _Workspace(NamedTuple):
 
     floats: int  # in all
     delta: int
-    progress: int  # see background.cuh
+    counters: int  # those of background.cuh and then those of ordered_dq.cuh, which all start as zeros
     progress_words: int  # 0 where nothing runs in the background
+    turn_words: int
     dk_parts: int  # 0 where the kernels write dK and dV themselves
     dv_parts: int
 
@@ -61,13 +59,15 @@ class _Loop:
         self._launch = launch.bound(config, machine, arguments)
         self._call = calls.CallWriter(spec, machine, arguments.call, config.by_keys)
         self._dqk, self._dv, self._statistics = arguments.dqk, arguments.dv, arguments.statistics
+        self._schedule = arguments.call.schedule
         kept, streamed = (arguments.qk_tile, arguments.vdo_tile), (arguments.qk_block, arguments.vdo_block)
         of_queries, of_keys = (streamed, kept) if config.by_keys else (kept, streamed)
         self._q, self._d_out, self._k, self._v = map(driver.TensorMapWriter, (*of_queries, *of_keys))
-        # Tiles that skip blocks pass sooner, so a third warp must preprocess for them.
-        arguments.preprocessing_warps = 3 if spec.masked or spec.options.right is not None else 2
+        # Tiles that skip blocks pass sooner, so a third warp must preprocess for them. Adders leave only one.
+        skips_blocks = spec.masked or spec.options.right is not None
+        arguments.preprocessing_warps = 1 if config.ordered else 2 + skips_blocks
 
-    def resize(self, sizes: Sizes, of: _Layouts, tiles: int | None = None) -> None:
+    def resize(self, sizes: Sizes, of: _Layouts, schedule: Schedule, tiles: int | None = None) -> None:
         config = self._config
         query_rows, key_rows = (config.block, GROUP_ROWS) if config.by_keys else (GROUP_ROWS, config.block)
         lay_out_map(self._q, of.q, 2, query_rows)
@@ -77,8 +77,11 @@ class _Loop:
         dqk = of.dk if config.by_keys else of.dq
         lay_out_rows(self._dqk, dqk)
         lay_out_rows(self._dv, of.dv)
-        self.arguments.heads_per_tile = heads = sizes.heads // dqk.heads
-        self._call.set_blocks(config.block, heads * (config.row_bytes + 4 * config.dim * config.fused))
+        heads = sizes.heads // (sizes.kv_heads * schedule.parts) if config.by_keys else 1
+        self.arguments.heads_per_tile = heads
+        self._schedule.runs, self._schedule.run_length = schedule.runs, run_length(sizes.seq_q, schedule.runs)
+        row_bytes = heads * (config.row_bytes + 4 * config.dim * config.fused)
+        self._call.set_blocks(config.block, row_bytes, ordered=config.ordered)
         self._call.resize(sizes)
         tiles = tiles or calls.tiles(self._spec, sizes, dqk.seq, dqk.heads, config.tile_rows)
         self._blocks = config.blocks(tiles, self._machine.sms)
@@ -91,14 +94,14 @@ class _Loop:
         pre_post: PrePost,
         sums: Sums | None,
     ) -> None:
-        q, k, v, d_out, dq, dk, dv, stats, delta, progress = addresses
+        q, k, v, d_out, dq, dk, dv, stats, delta, progress, turns = addresses
         self._q.point_at(q)
         self._k.point_at(k)
         self._v.point_at(v)
         self._d_out.point_at(d_out)
         self._dqk.data, self._dv.data = dk if self._by_keys else dq, dv
         self._statistics.base_and_shift, self._statistics.delta = stats, delta
-        self.arguments.pre_post, self.arguments.progress = pre_post, progress
+        self.arguments.pre_post, self.arguments.progress, self.arguments.turns = pre_post, progress, turns
         _counter = self._call.point_at(problem, inputs)
         if problem.score_tensors is not None:
             self._call.point_at_score(problem, self._config, sums)
@@ -108,20 +111,20 @@ class _Loop:
 class BackwardPass:
     def __init__(self, spec: Spec, machine: Machine) -> None:
         self._spec, self._machine = spec, machine
-        self._configs = launch.first_with_room(backward_tiles.choices(spec))
+        self._passes, self._ordered = launch.first_with_room(backward_tiles.choices(spec)), backward_tiles.ordered(spec)
         self._read_scores = calls.score_reader(spec, machine)
         self._loop = functools.cache(functools.partial(_Loop, spec, machine))
-        self._loops = [self._loop(config) for config in self._configs]
         self._pre_post = pre_post = structs.new(PrePost)
         self._out, self._d_out, self._dq = pre_post.out, pre_post.d_out, pre_post.dq
         axes = spec.options.axes
         pre_post.scale = spec.options.scale
         self._preprocess = launch.bound(backward_tiles.pre_post(spec, postprocess=False), machine, pre_post)
-        self._postprocess = None
-        if self._configs[0].fused:
-            self._postprocess = launch.bound(backward_tiles.pre_post(spec, postprocess=True), machine, pre_post)
         orders = axes.q, axes.kv, axes.kv, axes.out, axes.out
         self._operands = Operands(machine, [Operand(x, spec.dtype, ALIGNMENT // 2) for x in orders], self._resize)
+
+    @functools.cached_property
+    def _postprocess(self) -> driver.Launch:
+        return launch.bound(backward_tiles.pre_post(self._spec, postprocess=True), self._machine, self._pre_post)
 
     @functools.cached_property
     def _partial_sums(self) -> PartialSums:
@@ -140,22 +143,24 @@ class BackwardPass:
 
         dq, dk, dv = machine.empty(*self._of_dq), machine.empty(*self._of_dk), machine.empty(*self._of_dv)
         workspace = machine.floats(self._workspace.floats)
-        start, (_, delta, progress, progress_words, dk_parts, dv_parts) = workspace.data_ptr(), self._workspace
+        start = workspace.data_ptr()
+        _, delta, counters, progress_words, turn_words, dk_parts, dv_parts = self._workspace
         at_dk, at_dv = (start + dk_parts, start + dv_parts) if dk_parts else (dk.data_ptr(), dv.data_ptr())
         d_lse = None if d_lse is None else d_lse.contiguous()
         pre_post.dq_sum, pre_post.delta = delta and start, start + delta
         pre_post.d_lse = 0 if d_lse is None else d_lse.data_ptr()
         self._out.data, self._d_out.data, self._dq.data = at_out, at_d_out, dq.data_ptr()
         addresses: tuple[int, ...] = at_q, at_k, at_v, at_d_out, dq.data_ptr(), at_dk, at_dv
-        addresses += stats.data_ptr(), start + delta, progress_words and start + progress
+        at_counters = start + counters
+        addresses += stats.data_ptr(), start + delta, progress_words and at_counters, at_counters + 4 * progress_words
 
-        if progress_words:
-            machine.clear(start + progress, progress_words)
-        else:
+        if progress_words or turn_words:
+            machine.clear(at_counters, progress_words + turn_words)
+        if not progress_words:
             self._preprocess(self._pre_post_blocks, machine.stream)
         for loop in self._loops:
             loop(problem, inputs, addresses, pre_post, sums)
-        if self._postprocess and not progress_words:
+        if self._is_fused and not progress_words:
             self._postprocess(self._pre_post_blocks, machine.stream)
         if dk_parts:
             self._partial_sums(at_dk, at_dv, dk.data_ptr(), dv.data_ptr())
@@ -173,45 +178,40 @@ class BackwardPass:
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
-        parts = sizes.heads // sizes.kv_heads
-        key_tiles = calls.tiles(spec, sizes, k.seq, k.heads, Backward.tile_rows)
-        if parts > 1 and not self._masks_by_head:  # heads with different lists of blocks cannot share a tile
-            parts = parts_of_group(spec, sizes, key_tiles, self._machine.sms)
+        sms, first = self._machine.sms, self._passes[0]
+        schedule = backward_schedules.choose(spec, sizes, sms, self._masks_by_head, first, bool(self._ordered))
+        parts, configs = schedule.parts * schedule.runs, self._ordered if schedule.is_ordered else self._passes
         dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, parts), Gradient(v, axes.kv, parts)
         self._of_dq, self._of_dk, self._of_dv = ((*(x.total_geometry or x.geometry), spec.dtype) for x in (dq, dk, dv))
         of = _Layouts(q, k, v, of_d_out, dq.layout, dk.layout, dv.layout)
+        self._loops = [self._loop(config) for config in configs]
         for loop in self._loops:
-            loop.resize(sizes, of)
+            loop.resize(sizes, of, schedule)
 
         lay_out_rows(self._out, of_out)
         lay_out_rows(self._d_out, of_d_out)
         lay_out_rows(self._dq, of.dq)
         self._pre_post.seq_q, self._pre_post.heads = q.seq, q.heads
         self._pre_post_blocks = q.batch * q.heads * -(-q.seq // backward_tiles.PRE_POST_ROWS)
-        self._workspace = self._lay_out_workspace(sizes, of, parts, self._hides_pre_post(sizes, key_tiles * parts))
+        self._is_fused = configs[0].fused
+        self._workspace = self._lay_out_workspace(sizes, of, schedule)
 
         self._bias_gradient = None
         if problem.bias is not None and problem.bias.requires_grad:
             self._bias_gradient = gradient = BiasGradient(spec, self._machine, sizes, problem.bias, problem.batch_shape)
             loop = self._loop(gradient.config)
-            loop.resize(sizes, of, gradient.patches)
+            loop.resize(sizes, of, schedule, gradient.patches)
             gradient.lay_out(loop.arguments.dbias)
 
-    def _lay_out_workspace(self, sizes: Sizes, of: _Layouts, parts: int, has_background: bool) -> _Workspace:
-        queries = sizes.batch * sizes.heads * sizes.seq_q
-        progress = has_background * 2 * (1 + (sizes.sequences + 2 * self._spec.packed) * of.dk.heads)
+    def _lay_out_workspace(self, sizes: Sizes, of: _Layouts, schedule: Schedule) -> _Workspace:
+        queries, parts = sizes.batch * sizes.heads * sizes.seq_q, schedule.parts * schedule.runs
+        progress = schedule.has_background * 2 * (1 + (sizes.sequences + 2 * self._spec.packed) * of.dk.heads)
         dk, dv = self._partial_sums.resize(of.dk, of.dv, parts) if parts > 1 else (0, 0)
-        floats = self._configs[0].fused * queries * round_up(of.q.dim, 64), queries, progress, dk, dv
+        lines = self._is_fused * queries * -(-of.q.dim // 64)
+        turns = schedule.is_ordered * lines
+        floats = 64 * lines, queries, progress + turns, dk, dv
         ends = [4 * end for end in itertools.accumulate(round_up(count, _LINE_FLOATS) for count in floats)]
-        return _Workspace(ends[4] // 4, ends[0], ends[1], progress, dk and ends[2], ends[3])
-
-    def _hides_pre_post(self, sizes: Sizes, tiles: int) -> bool:
-        """Whether the tensor cores have enough work for that."""
-        spec = self._spec
-        is_short_triangle = spec.options.right is not None and sizes.seq_k <= _SHORT and spec.dim > 64
-        is_even = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
-        has_waves = tiles >= _LEAST_WAVES * self._machine.sms
-        return self._configs[0].queue_depth > 0 and has_waves and is_even and not is_short_triangle
+        return _Workspace(ends[4] // 4, ends[0], ends[1], progress, turns, dk and ends[2], ends[3])
 
 
 def sinks_gradient(problem: Problem, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:

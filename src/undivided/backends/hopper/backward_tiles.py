@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from undivided.backends.hopper import block_tiles, launch, shared_memory
@@ -29,7 +30,8 @@ _BACKGROUND_BUFFERING = [_Buffers(qk_buffers=2, queue_depth=2), _Buffers(queue_d
 def kernels(spec: Spec, bias_grad: bool) -> list[Config]:
     """All that the backward pass is likely to launch, besides a mask's."""
     loops = launch.likely(choices(spec))
-    around = [pre_post(spec, postprocess) for postprocess in {False, loops[0].fused}]
+    loops += ordered(spec)
+    around = [pre_post(spec, postprocess) for postprocess in {False, *(config.fused for config in loops)}]
     of_bias = [bias_gradient(spec, bits) for bits in {bias_bits(spec), 32}] if bias_grad else []
     return [*loops, *around, *of_bias, sum_parts(spec)]
 
@@ -42,19 +44,27 @@ def choices(spec: Spec) -> list[tuple[Backward, ...]]:
     """For `launch.first_with_room`. A score function may need the registers of the background warps, or still more."""
     found = [passes(spec)]
     if spec.score is not None:
-        found += [_fused(spec, _FUSED_BUFFERING), *(_apart(spec, widest) for widest in (128, 64, 32))]
+        found += [() if spec.options.deterministic else _fused(spec, _FUSED_BUFFERING)]
+        found += [_apart(spec, widest) for widest in (128, 64, 32)]
     return [*filter(None, dict.fromkeys(found))]
 
 
 def passes(spec: Spec) -> tuple[Backward, ...]:
-    """The fewest passes that together give dQ, dK and dV."""
-    return _fused(spec, _fused_buffering(spec)) or _apart(spec)
+    """The fewest passes that together give dQ, dK and dV, at any size."""
+    return _apart(spec) if spec.options.deterministic else _fused(spec, _fused_buffering(spec)) or _apart(spec)
+
+
+def ordered(spec: Spec) -> tuple[Backward, ...]:
+    """The single pass under `deterministic`, if there is one. Its adders are two of the background warps."""
+    if not spec.options.deterministic or spec.masked or spec.score is not None:
+        return ()
+    return tuple(replace(config, ordered=True) for config in _fused(spec, _fused_buffering(spec)) if config.queue_depth)
 
 
 def _fused(spec: Spec, buffering: list[_Buffers]) -> tuple[Backward, ...]:
-    """The single pass, if it is allowed and fits."""
+    """The single pass, if it fits."""
     width = 128 if spec.dim <= 64 else 64
-    if spec.options.deterministic or spec.dim > 128 or may_pair(spec) or width not in block_widths(spec):
+    if spec.dim > 128 or may_pair(spec) or width not in block_widths(spec):
         return ()
     return (
         *itertools.islice(_fitting(spec, [width], buffering, by_keys=True, want_dqk=True, want_dv=True, fused=True), 1),
@@ -71,9 +81,7 @@ def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
 
 
 def bias_gradient(spec: Spec, bits: int) -> Backward:
-    """In 16 bits a warp stores 32 columns at a time, and must not reach into the next patch."""
-    widths = [width for width in block_widths(spec) if bits == 32 or width % 32 == 0]
-    return next(_fitting(spec, widths, dbias_bits=bits))
+    return next(_fitting(spec, block_widths(spec), dbias_bits=bits))
 
 
 def pre_post(spec: Spec, postprocess: bool) -> PrePost:

@@ -85,10 +85,14 @@ class CallWriter:
         self._counts_in = 0  # the context whose stream 0 has the counter that the schedule names, if any has
         self._of_bias: Hashable = None
 
-    def set_blocks(self, rows: int, row_bytes: int, pack_gqa: int = 1) -> None:
+    def set_blocks(self, rows: int, row_bytes: int, pack_gqa: int = 1, ordered: bool = False) -> None:
         """For a kernel whose blocks have so many rows, which take `row_bytes` each in L2."""
         self._bias_box = (rows, 1) if self._by_keys else (GROUP_ROWS // pack_gqa, pack_gqa)
-        self._schedule.last_section_rows = self._last_section_bytes // row_bytes
+        # A triangle's tiles are half as long, so twice as many heads keep them as far apart.
+        section_bytes = (
+            _L2_BUDGET * (1 + (self._spec.options.right is not None)) if ordered else self._last_section_bytes
+        )
+        self._schedule.last_section_rows = section_bytes // row_bytes
 
     def resize(self, sizes: Sizes) -> None:
         """Also after `set_blocks`."""

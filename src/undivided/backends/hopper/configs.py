@@ -138,6 +138,7 @@ class MainLoop(Attention):
     """What the general kernels know of a score function."""
 
     by_keys: bool = False
+    ordered: bool = False  # tiles of keys add to dQ in turn
 
     @property
     def needs_ds(self) -> bool:

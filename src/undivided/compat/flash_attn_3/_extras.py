@@ -23,7 +23,8 @@ def descale(
 
 
 def add_margin(options: _flash.Options, sm_margin: object) -> None:
-    """Callers skip it for a plain 0."""
+    if type(sm_margin) is int and not sm_margin:
+        return
     margin = operator.index(_flash.integer("sm_margin", sm_margin))  # a tracer must fix it, for the operator
     if margin < 0:
         raise ValueError(f"sm_margin must be at least 0, got {margin}; it counts the SMs to leave free")

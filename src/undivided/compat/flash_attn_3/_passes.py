@@ -57,8 +57,7 @@ def _flash_attn_forward(
     window = _window(window_size_left, window_size_right, window_size)
     options = _flash.options(softmax_scale, causal, window, softcap, True)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
-    if type(sm_margin) is not int or sm_margin:
-        _extras.add_margin(options, sm_margin)
+    _extras.add_margin(options, sm_margin)
     chunk, out = _flash.integer("attention_chunk", attention_chunk), out if out_ is None else out_
     if out is not None:
         checks.tensor("out", out, (fp8.out_dtype(q.dtype),), q.device)
@@ -109,8 +108,7 @@ def _flash_attn_backward(
     checks.tensor("k", k, checks.FLOATS)
     window = _window(window_size_left, window_size_right, window_size)
     options = _flash.options(softmax_scale, is_causal or causal, window, softcap, True, deterministic)
-    if type(sm_margin) is not int or sm_margin:
-        _extras.add_margin(options, sm_margin)
+    _extras.add_margin(options, sm_margin)
     attend = partial(
         _flash_layouts.attend,
         qv=None,

@@ -48,8 +48,7 @@ def flash_attn_func(
     """Attention over (batch, seq, heads, dim). `return_attn_probs` gives the output and the LSE."""
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
-    if type(sm_margin) is not int or sm_margin:
-        _extras.add_margin(options, sm_margin)
+    _extras.add_margin(options, sm_margin)
     chunk = _flash.integer("attention_chunk", attention_chunk)
     if qv is None and chunk <= 0 and options["descale"] is None:
         return ud.attention(q, k, v, **options)
@@ -107,8 +106,7 @@ def flash_attn_varlen_func(
     """Attention over packed (tokens, heads, dim). Only the first `seqused_*` tokens of each sequence count."""
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     options["descale"] = _extras.descale(q, k, q_descale, k_descale, v_descale)
-    if type(sm_margin) is not int or sm_margin:
-        _extras.add_margin(options, sm_margin)
+    _extras.add_margin(options, sm_margin)
     where = Sequences(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     chunk = _flash.integer("attention_chunk", attention_chunk)
     return _flash_layouts.attend(q, k, v, qv, where, options, chunk, max_seqlen_q, max_seqlen_k)
@@ -152,8 +150,7 @@ def flash_attn_with_kvcache(
     """
     options = _flash.options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     options["descale"] = _extras.descale(q, k_cache, q_descale, k_descale, v_descale)
-    if type(sm_margin) is not int or sm_margin:
-        _extras.add_margin(options, sm_margin)
+    _extras.add_margin(options, sm_margin)
     chunk, result = _flash.integer("attention_chunk", attention_chunk), None
     rotary = _flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
     plain = qv is cache_batch_idx is cu_seqlens_q is cu_seqlens_k_new is None

@@ -25,10 +25,10 @@ template <int COLUMNS> class Accumulator {
   }
 
   // For the warpgroup whose rows start at `first`.
-  DEVICE void write(const Rows& tensor, float factor, const Arguments& arguments, const Tile& tile, int first) {
+  DEVICE void write(const Rows& tensor, float factor, const Tile& tile, int first) {
     zero_rows_if(sum, {!tile.band.has_row(first + fragment_row(0)), !tile.band.has_row(first + fragment_row(1))});
     Place at = tile.rows.below(first);
-    if (BY_KEYS) at.head = u32(tile.columns.head) / arguments.heads();  // tiles that share a KV head write apart
+    if (BY_KEYS) at.head = tile.result_head;
     auto pair = [&](int i) { return round_pair(sum[2 * i] * factor, sum[2 * i + 1] * factor); };
     tensor.from_column(rank_in_pair() * COLUMNS).write<COLUMNS>(pair, own_rows(at, tile.rows_to_write - first));
   }
@@ -42,5 +42,5 @@ struct NoAccumulator {
   static DEVICE Operand operand(const Scores&) { return {}; }
   template <class Block> DEVICE void start(const Operand&, const Block&, bool) {}
   template <int PENDING> DEVICE void finish(Pipe<STAGES>&, Ring<STAGES>) {}
-  DEVICE void write(const Rows&, float, const Arguments&, const Tile&, int) {}
+  DEVICE void write(const Rows&, float, const Tile&, int) {}
 };

@@ -76,8 +76,8 @@ class Consumer {
       }
       // With a single buffer, the next tile's K waits for the last dQ, which therefore goes first.
       if (QK_BUFFERS == 1) dq.finish_tile(previous, count, ping_pong);
-      dqk.write(arguments.dqk, scoring.scale, arguments, tile(), first_row());
-      dv.write(arguments.dv, 1, arguments, tile(), first_row());
+      dqk.write(arguments.dqk, scoring.scale, tile(), first_row());
+      dv.write(arguments.dv, 1, tile(), first_row());
       if (QK_BUFFERS > 1) dq.finish_tile(previous, count, ping_pong);
     }
     dq.close(count);

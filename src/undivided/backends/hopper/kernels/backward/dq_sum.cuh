@@ -11,17 +11,15 @@ DEVICE int swizzled_column(int column, int row) { return column ^ (row % 4 * 8);
 
 // One warp's staging buffer in shared memory.
 struct alignas(128) SumStage {
+  static constexpr u32 ROW_BYTES = LINE * sizeof(float);
   float values[WARP_ROWS][LINE];
 
   // A thread's first element, without the swizzle. All else follows from it, since there is no register for more.
   DEVICE u32 own_start(u32 lane) const { return shared_address(&values[lane / 4][lane % 4 * 2]); }
 
-  // Adds the first `rows` rows of this warp's part of a product to `target`, which is tensor row `first_row`. `own` is
-  // from `own_start`. It also publishes the warp's earlier writes to shared memory.
-  DEVICE void add(const float (&product)[LINE / 2], float* target, int first_row, int rows, u32 own) {
-    await_stores_read();
-    __syncwarp();
-    constexpr u32 ROW_BYTES = sizeof(values[0]);
+  // Takes this warp's part of a product, which starts at tensor row `first_row`. `own` is from `own_start`. It also
+  // publishes the warp's earlier writes to shared memory.
+  DEVICE void write(const float (&product)[LINE / 2], int first_row, u32 own) {
     u32 row = (own - shared_address(this) + first_row * ROW_BYTES) / ROW_BYTES;
     u32 start = own + swizzled_column(0, row & 3) * sizeof(float);
     UNROLL for (int i = 0; i < LINE / 2; i += 2) {
@@ -30,7 +28,24 @@ struct alignas(128) SumStage {
       store_pair(address, product[i], product[i + 1]);
     }
     publish_shared();
-    add_to_global(target, shared_address(this), clamp(rows, 0, WARP_ROWS) * ROW_BYTES);
+  }
+
+  // The rows may go on into the next warps' buffers.
+  DEVICE void start_adding(float* target, int rows) {
+    add_to_global(target, shared_address(this), rows * ROW_BYTES);
     commit_stores();
   }
+};
+
+// With ORDERED: the barriers by which a warpgroup's staging buffers go to an adder and back (see ordered_dq.cuh).
+struct Handover {
+  static constexpr int ADDERS = 2;
+  Barrier staged[ADDERS], taken;
+
+  DEVICE void init() {
+    for (Barrier& barrier : staged) barrier.init(WARPGROUP / WARP);
+    taken.init(1);
+  }
+  DEVICE void announce_staged(u32 step) { staged[step % ADDERS].arrive(); }
+  DEVICE void await_staged(u32 step) { staged[step % ADDERS].wait(step / ADDERS); }
 };

@@ -8,6 +8,7 @@
 // `finish_first_step`. `count` is the tile's number in this CTA.
 #pragma once
 #include "backward/accumulators.cuh"
+#include "backward/ordered_dq.cuh"
 
 // A block in a tile's list, and a head among the tile's.
 struct Step {
@@ -48,19 +49,23 @@ class FusedDq : public ConsumerPlace {
   }
 
   DEVICE void add_to_sum(DqPart& dq, Step step) {
+    if (ORDERED) return hand_over(dq);
     int row = step.block * BLOCK + first_row() + warp % 4 * WARP_ROWS;
     Place at = queries.below(row);
     at.head += step.head;
     float* target = arguments.pre_post.sum(at, panel());
     int rows = end_query - row;
     mma_wait<0>(dq);
-    shared.dq[warp].add(dq, target, at.row, rows, dq_start);
+    await_stores_read();
+    __syncwarp();
+    shared.dq[warp].write(dq, at.row, dq_start);
+    shared.dq[warp].start_adding(target, clamp(rows, 0, WARP_ROWS));
   }
 
   // It has no dQ to add, and so has the time to wait for the previous tile's.
   DEVICE void finish_first_step(u32 count) {
     publish_shared();
-    if (BACKGROUND) signal_previous_tile(count);
+    if (BACKGROUND && !ORDERED) signal_previous_tile(count);
     shared.qk_tile_pipe[1 - group].await_full(TileRing::at(count));  // dQ reads the other warpgroup's K too
   }
 
@@ -77,7 +82,8 @@ class FusedDq : public ConsumerPlace {
   DEVICE void close(u32 count) {
     if (!BACKGROUND) return await_stores_read();
     using Queue = LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>;
-    signal_previous_tile(count);
+    if constexpr (ORDERED) shared.handovers[group].taken.wait(steps - 1);
+    else signal_previous_tile(count);
     __syncwarp();
     arguments.background().run</*POSTPROCESS=*/true>(reinterpret_cast<Queue&>(shared.dq[warp]));
   }
@@ -90,8 +96,18 @@ class FusedDq : public ConsumerPlace {
   Place queries;       // the tile's first, and the end of them counted from there, kept in uniform registers
   int end_query;
 
-  DEVICE int panel() const { return SUM_PANELS > 1 ? group : 0; }
-  DEVICE int first_row() const { return SUM_PANELS > 1 ? 0 : group * GROUP_ROWS; }
+  DEVICE int panel() const { return dq_panel(group); }
+  DEVICE int first_row() const { return dq_first_row(group); }
+
+  // The previous step's dQ, to an adder.
+  DEVICE void hand_over(DqPart& dq) {
+    if constexpr (ORDERED) {
+      shared.handovers[group].taken.wait(steps - 2);
+      mma_wait<0>(dq);
+      shared.dq[warp].write(dq, queries.row, dq_start);
+      shared.handovers[group].announce_staged(steps - 1);
+    }
+  }
 
   DEVICE void signal_previous_tile(u32 count) {
     await_stores();

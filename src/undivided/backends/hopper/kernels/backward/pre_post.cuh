@@ -33,9 +33,11 @@ struct PrePost {
 
   FIELDS(PrePost)
 
-  DEVICE float* sum(Place at, int panel) const {
-    return dq_sum + ((i64(at.batch * heads + at.head) * SUM_PANELS + panel) * seq_q + at.row) * LINE;
+  // A row of a panel of the sum: its index, and its floats.
+  DEVICE i64 line(Place at, int panel) const {
+    return (i64(at.batch * heads + at.head) * SUM_PANELS + panel) * seq_q + at.row;
   }
+  DEVICE float* sum(Place at, int panel) const { return dq_sum + line(at, panel) * LINE; }
 
   // These two take a warp and `count` rows, 32 at most.
   template <class Queue> DEVICE void preprocess(Queue& queue, Place first, int count) const {

@@ -1,6 +1,6 @@
 // The warps of backward.cu that do not multiply.
 #pragma once
-#include "backward/memory.cuh"
+#include "backward/ordered_dq.cuh"
 #include "schedule/planner.cuh"
 
 DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
@@ -13,11 +13,15 @@ DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
   });
 }
 
-// All four warps preprocess for the first tiles. Then some go on with that, and the others turn to postprocessing.
+// All four warps preprocess for the first tiles. Then some go on with that, and the others turn to postprocessing,
+// or with ORDERED the last two to adding.
 DEVICE void work_in_background(const Arguments& arguments, Shared& shared, int warp) {
   BackgroundQueue& queue = shared.queues[warp];
   await_previous_kernel();
   arguments.background().run<false>(queue, warp < arguments.preprocessing_warps);
+  if constexpr (ORDERED) {
+    if (warp >= 4 - Handover::ADDERS) run_adder(arguments, shared, warp % Handover::ADDERS);
+  }
   arguments.background().run<true>(queue);
 }
 

@@ -235,9 +235,10 @@ struct Rows {
   template <int WIDTH, class Pair> DEVICE void write(Pair pair, const OwnRows& rows) const {
     constexpr int N = WIDTH / 4;
     int column = lane_index() % 4 * 8;
+    int end = WIDTH % 32 ? min(int(dim), WIDTH) : int(dim);  // a quad stores 32 columns at a time
     UNROLL for (int half = 0; half < 2; ++half) {
       Element* target = at(rows.at[half]) + column;
-      int width = rows.exists[half] ? int(dim) - column : 0;
+      int width = rows.exists[half] ? end - column : 0;
       UNROLL for (int i = 0; i < N; i += 8) {
         u32 items[4];
         UNROLL for (int j = 0; j < 4; ++j) items[j] = i + 2 * j < N ? pair(i + 2 * j + half) : 0;

@@ -1,5 +1,5 @@
-// Adds up dK and dV where the query heads of a KV head were shared out among several tiles, each of which wrote a head
-// of its own. A thread takes 16 bytes of the result.
+// Adds up dK and dV where several tiles had the same keys, and other heads or queries. Each wrote a head of its own.
+// A thread takes 16 bytes of the result.
 #include "config.cuh"
 #include "common/ptx.cuh"
 

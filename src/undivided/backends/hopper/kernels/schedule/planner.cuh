@@ -13,7 +13,9 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
 
   // Calls admit(job, tile) before it plans each tile.
   template <class Admit> DEVICE void run(const Counter counter, Admit admit) {
-    Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads);
+    // A tile of keys may take just one run of its queries. To the tickets, each run is another head.
+    const u32 runs = HAS_RUNS ? call.schedule.runs : 1;
+    Tickets<ROWS, BY_KEYS> tickets(call.batch, call.schedule, u32(call.batch.heads) / heads * runs);
     while (true) {
       await_request();
       int ticket = next_ticket(counter);
@@ -22,13 +24,15 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
         counter.retire(ticket, job.tiles);
         return close();
       }
-      int head = job.head * heads;
+      int head = job.head / runs * heads;
+      int from = job.head % runs * call.schedule.run_length;
       // Under a causal mask, late queries and early keys cost the most.
       int index = BY_KEYS ? job.tiles - 1 - job.rank : job.rank;
       if (LISTED && ROWS == PLAN_ROWS) index = call.mask_plan.order.of(call.mask_batch[job.sequence], head)[job.rank];
       Tile planned;  // by all lanes, and so in uniform registers: the backward's planner has too few others
       admit(job, planned);
-      plan(planned, job.sequence, head, index * ROWS);
+      plan(planned, job.sequence, head, index * ROWS, HAS_RUNS ? Part{from, from + call.schedule.run_length} : Part{});
+      if (BY_KEYS) planned.result_head = job.head;
       post(planned);
     }
   }
@@ -82,8 +86,9 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
 
  private:
   // Blocks start at the first visible column, unless they must line up with a mask's cells, a bias's 16 bytes,
-  // transposed values or pages.
-  static constexpr bool WHOLE_BLOCKS = MASKED || BIAS_BITS || FP8_MMA;
+  // transposed values, pages, or the blocks of the tiles that they take turns with.
+  static constexpr bool WHOLE_BLOCKS = MASKED || BIAS_BITS || FP8_MMA || ORDERED;
+  static constexpr bool HAS_RUNS = BY_KEYS && !PACKED && !ORDERED;
   static constexpr int PLAN_ROWS = 2 * CELL;  // of a tile of a mask's plan, within one of which a listed tile lies
   static constexpr bool OWN_LINE = MASK_KEY_BLOCK > 1 && ROWS == CELL;  // and skips what only its neighbour sees
   static constexpr int GRAIN = LISTED && WIDTH < CELL ? CELL : WHOLE_BLOCKS ? WIDTH : PIECE ? PIECE : 1;
@@ -153,6 +158,10 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     int q_start = max(sequence.k_start + 1 - sequence.upper, 0);
     Band whole = {sequence.lower, sequence.upper, q_start, sequence.q_length, sequence.k_start, sequence.k_length};
     if (BY_KEYS) whole = whole.transposed();
+    if (HAS_RUNS) {
+      whole.first_column = max(whole.first_column, part.from);
+      whole.end_column = min(whole.end_column, part.to);
+    }
 
     int first_row = max(whole.first_row, row);
     int end_row = min(whole.end_row, row + ROWS);
@@ -177,6 +186,11 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     }
 
     tile.blocks = ceil_div(end - column, WIDTH);
+    if (ORDERED) {
+      int previous_end = min(whole.end_column, row - 1 + whole.upper);
+      bool has_previous = row > whole.first_row && previous_end > whole.first_column;
+      tile.inherited = has_previous ? ceil_div(previous_end - column, WIDTH) : 0;
+    }
     tile.band = {row + whole.lower - column, row + whole.upper - column, first_row - row, end_row - row,
                  whole.first_column - column, whole.end_column - column};
     Band plain = tile.band;

@@ -4,6 +4,8 @@
 // Tickets run through sections of heads, and within a section from the costliest tiles to the cheapest. A section is
 // the heads that stream the same rows, which keeps those in L2 and mixes cheap, memory-bound tiles with costly ones.
 // The last section is as wide as L2 allows, so that it ends in many cheap tiles and the CTAs finish together.
+// With ORDERED all are that wide, and the first takes the odd heads too: a head's tiles follow each other a few steps
+// apart, and would wait if they started together.
 #pragma once
 #include "common/sequences.cuh"
 
@@ -109,7 +111,11 @@ DEVICE Job place_in_sections(const Batch& batch, const Schedule& schedule, u32 f
   u32 sharing = BY_KEYS ? 1 : u32(batch.group) / PACK_GQA;  // heads that stream the same rows
   u32 width = min(max(schedule.last_section_rows / max(streamed_rows, 1u), 1u) * sharing, all_heads);
   u32 later_heads = 0;
-  if (from_last >= width * tiles) {
+  if (ORDERED) {
+    u32 last = all_heads / width - 1;
+    later_heads = min(from_last / (width * tiles), last) * width;
+    if (later_heads == last * width) width = all_heads - later_heads;
+  } else if (from_last >= width * tiles) {
     width = sharing;
     later_heads = from_last / (width * tiles) * width;
   }

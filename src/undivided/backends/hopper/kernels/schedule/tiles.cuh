@@ -27,8 +27,15 @@ struct Tile {
   };
   int mask_batch;
   u32 sequence_hash;
-  float descale_scores, descale_values;
-  float unit;           // with TILE_UNITS, in place of the call's
+  float descale_scores;
+  union {
+    float descale_values;
+    int result_head;    // with BY_KEYS: of dK and dV, where tiles that share their keys write apart
+  };
+  union {
+    float unit;         // with TILE_UNITS, in place of the call's
+    int inherited;      // with ORDERED: so many of its first blocks are also the previous tile's
+  };
   union {
     int slot;           // with SPLIT: for the result of a chunk of the keys, or -1
     int progress_unit;  // with BACKGROUND: see background.cuh

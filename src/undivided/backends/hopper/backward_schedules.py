@@ -1,0 +1,123 @@
+"""Decides from a call's sizes how the backward's work is shared out among tiles, warps and launches."""
+
+import math
+from typing import NamedTuple
+
+from undivided.backends.hopper import calls
+from undivided.backends.hopper.configs import Backward, round_up
+from undivided.backends.hopper.variants import may_pair
+from undivided.core.problem import Sizes
+from undivided.core.spec import Spec
+
+# Fitted to an H200's times at head size 128. Costs count the queries that a tile could stream in that time.
+_TILE_COST, _PART_COST = 128, 64  # to start and end a tile, and to add up its part
+_LAUNCH_COST = 384  # of adding up parts at all, which a host that is behind feels too
+_UNEVEN_TAIL = 1.4  # in average tiles: how long SMs idle at the end, where tiles differ in length
+_UNEVEN_LOAD = 1.2  # of the busiest SM, over the average, where tiles are few
+_LEAST_GAIN = 1.03  # that is worth the memory and the rounding of more parts
+_MOST_BYTES = 256 << 20  # of parts, once the tiles make so many waves:
+_ENOUGH_WAVES = 3
+_RUNS = (2, 3, 4, 8, 16)
+_MOST_WAVES_OF_RUNS = 8
+
+# For the pre- and postprocessing to run in the background of the loop:
+_LEAST_WAVES = 5  # the first wave waits for its preprocessing, and the last wave's postprocessing comes after it
+_MOST_QUERIES_PER_KEY = 2  # it is shared out by tiles of keys
+_SHORT = 1024  # keys, up to which a causal pass over large heads is itself bound by memory
+_QUERIES_BESIDE_ADDERS = 2048  # of a tile, for the two warps that they leave to keep up
+
+# For the ordered pass, in which tiles wait until they are a few steps apart:
+_ORDERED_WAVES = 5
+_ORDERED_QUERIES = 1024
+
+
+class Schedule(NamedTuple):
+    parts: int  # into which a KV head's query heads are cut, each for tiles of its own
+    runs: int  # likewise for the queries
+    is_ordered: bool
+    has_background: bool
+
+
+class _Reach(NamedTuple):
+    """Of a tile of keys, in the queries of one head."""
+
+    mean: int
+    longest: int
+    is_even: bool
+
+
+def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backward, may_order: bool) -> Schedule:
+    """`first` is the first of the passes that serve any size."""
+    group, reach = sizes.heads // sizes.kv_heads, _reach(spec, sizes)
+    tiles = calls.tiles(spec, sizes, sizes.seq_k, sizes.kv_heads, Backward.tile_rows)
+    # Heads with different lists of blocks cannot share a tile.
+    parts = group if masks_by_head or group == 1 else _parts(spec, sizes, reach, tiles, sms)
+    tiles, heads = tiles * parts, group // parts
+    if may_order and tiles >= _ORDERED_WAVES * sms and heads * reach.mean >= _ORDERED_QUERIES:
+        keeps_up = reach.mean >= _QUERIES_BESIDE_ADDERS
+        return Schedule(parts, 1, True, keeps_up and _hides_pre_post(spec, sizes, tiles, sms))
+    if first.queue_depth and _hides_pre_post(spec, sizes, tiles, sms):
+        return Schedule(parts, 1, False, True)
+    return Schedule(parts, _runs(spec, sizes, reach, tiles, heads, sms), False, False)
+
+
+def run_length(seq_q: int, runs: int) -> int:
+    return round_up(-(-seq_q // runs), Backward.tile_rows)
+
+
+def _reach(spec: Spec, sizes: Sizes) -> _Reach:
+    left, right = spec.options.left, spec.options.right
+    queries = sizes.seq_q // (sizes.sequences if spec.packed else 1)
+    window = queries if left is None or right is None else left + right + Backward.tile_rows
+    if right is not None and window >= queries:
+        return _Reach(queries // 2 + Backward.tile_rows // 2, queries, False)
+    return _Reach(min(queries, window), min(queries, window), not (spec.packed or spec.masked))
+
+
+def _parts(spec: Spec, sizes: Sizes, reach: _Reach, tiles: int, sms: int) -> int:
+    """More parts leave SMs idle for less time at the end, but each has its costs."""
+    group = sizes.heads // sizes.kv_heads
+    part_bytes = 2 * sizes.batch * sizes.seq_k * sizes.kv_heads * (spec.dim + spec.dim_v)
+    best, least = 1, math.inf
+    for parts in range(1, group + 1):
+        if parts * part_bytes > _MOST_BYTES and tiles * best >= _ENOUGH_WAVES * sms:
+            break
+        if group % parts == 0:
+            waves = tiles * parts / sms
+            waves = math.ceil(waves) if reach.is_even else waves + _UNEVEN_TAIL
+            time = waves * (group // parts * reach.mean + _TILE_COST + _PART_COST * (parts > 1))
+            if time * _LEAST_GAIN < least:
+                best, least = parts, time
+    return best
+
+
+def _runs(spec: Spec, sizes: Sizes, reach: _Reach, tiles: int, heads: int, sms: int) -> int:
+    """Likewise, where tiles are so few that the last wave tells. A window's would be empty in most runs."""
+    if spec.packed or reach.longest < sizes.seq_q or heads * reach.longest <= _LAUNCH_COST:
+        return 1
+    workers = sms // 2 if may_pair(spec) else sms
+    of_memory = 2 * sizes.batch * sizes.heads * sizes.seq_q / workers  # half of the SMs can keep it busy
+
+    def time(runs: int) -> float:
+        fixed = _TILE_COST + _PART_COST * (runs > 1)
+        longest = heads * run_length(sizes.seq_q, runs) + fixed
+        if reach.is_even:
+            of_loop: float = math.ceil(tiles * runs / workers) * longest
+        else:
+            of_loop = max(longest, _UNEVEN_LOAD * tiles * (heads * reach.mean + runs * fixed) / workers)
+        return max(of_loop, of_memory) + _LAUNCH_COST * (runs > 1)
+
+    best, least = 1, time(1)
+    for runs in _RUNS:
+        if tiles * runs > _MOST_WAVES_OF_RUNS * workers:
+            break
+        if (found := time(runs)) * _LEAST_GAIN < least:
+            best, least = runs, found
+    return best
+
+
+def _hides_pre_post(spec: Spec, sizes: Sizes, tiles: int, sms: int) -> bool:
+    """Whether the tensor cores have enough work for that."""
+    is_short_triangle = spec.options.right is not None and sizes.seq_k <= _SHORT and spec.dim > 64
+    is_even = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
+    return tiles >= _LEAST_WAVES * sms and is_even and not is_short_triangle

@@ -1,0 +1,176 @@
+"""How the Hopper backward is shared out: which sizes get which way, and each way forced on small calls."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.calls import build
+from support.cases import FP16, Case, packed
+from support.checking import Prepared
+from support.fake_gpu import forget_plans, hopper_kernels
+from support.oracle import assert_identical
+from support.targets import LSE_GRAD, Target
+from undivided.backends.hopper import backward, backward_schedules, backward_tiles, calls, precompile
+from undivided.core import devices
+from undivided.core.problem import Sizes
+
+HOPPER = Target("cuda", "hopper")
+
+
+@pytest.fixture(autouse=True)
+def _general_kernels():
+    with hopper_kernels("general"):
+        yield
+    forget_plans()
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """Gains the config and the runs of each launch of the loop."""
+    launched, call = [], backward._Loop.__call__
+
+    def noting(loop, *given):
+        launched.append((loop._config, loop.arguments.call.schedule.runs))
+        call(loop, *given)
+
+    monkeypatch.setattr(backward._Loop, "__call__", noting)
+    return launched
+
+
+def force(monkeypatch, **fields):
+    choose = backward_schedules.choose
+    monkeypatch.setattr(backward_schedules, "choose", lambda *given: choose(*given)._replace(**fields))
+
+
+@pytest.fixture(params=["background", "launches"])
+def _ordered(request, monkeypatch):
+    force(monkeypatch, runs=1, is_ordered=True, has_background=request.param == "background")
+
+
+def schedule_of(batch, seq, heads, dim, *, keys=None, group=1, **fields):
+    spec = precompile._spec(dim, dim, fields)
+    sizes = Sizes(batch, seq, heads, batch, keys or seq, heads // group, batch, keys or seq)
+    first, may_order = backward_tiles.passes(spec)[0], bool(backward_tiles.ordered(spec))
+    return backward_schedules.choose(spec, sizes, 132, False, first, may_order)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "runs"),
+    [
+        ((1, 12345, 2, 128), {}, 2),  # a wave and a half
+        ((2, 16384, 8, 128), {"keys": 512}, 2),
+        ((1, 8192, 2, 256), {"right": 0}, 2),  # the longest tile would outlast all the others
+        ((1, 3000, 8, 128), {"right": 0}, 1),
+        ((1, 2048, 8, 128), {}, 1),  # one full wave
+        ((8, 4096, 10, 64), {"keys": 77}, 1),  # memory sets the pace
+        ((1, 512, 4, 64), {}, 1),  # one more launch would cost more
+        ((1, 12345, 2, 128), {"left": 256, "right": 0}, 1),
+        ((1, 12345, 2, 128), {"cu_seqlens_q": True}, 1),
+        ((4, 4096, 16, 128), {}, 1),
+    ],
+)
+def test_queries_are_cut_only_where_sms_would_idle(shape, fields, runs):
+    assert schedule_of(*shape, **fields).runs == runs
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "is_ordered"),
+    [
+        ((4, 4096, 16, 128), {}, True),
+        ((2, 8192, 32, 64), {"right": 0, "group": 4}, True),
+        ((4, 4096, 16, 128), {"deterministic": False}, False),
+        ((4, 4096, 16, 128), {"mask": True}, False),
+        ((4, 4096, 8, 256), {}, False),
+        ((16, 1024, 16, 128), {"right": 0}, False),
+        ((1, 2048, 8, 128), {}, False),
+    ],
+)
+def test_only_large_deterministic_calls_take_the_ordered_pass(shape, fields, is_ordered):
+    assert schedule_of(*shape, **{"deterministic": True} | fields).is_ordered == is_ordered
+
+
+def test_runs_cover_the_queries_and_never_meet_the_background_or_the_adders():
+    for seq, heads, deterministic in itertools.product(range(1, 20_000, 397), (1, 3, 8, 24), (False, True)):
+        schedule = schedule_of(1, seq, heads, 128, deterministic=deterministic)
+        assert schedule.runs * backward_schedules.run_length(seq, schedule.runs) >= seq
+        assert schedule.runs == 1 or not (schedule.has_background or schedule.is_ordered)
+
+
+ORDERED = {
+    "ragged": Case(batch=3, seq_q=333, seq_k=517, heads=5),
+    "one_pair": Case(batch=1, seq_q=1, seq_k=1, heads=1),
+    "many_waves": Case(batch=7, seq_q=700, seq_k=700, heads=23, causal=True),
+    "more_keys": Case(seq_q=450, seq_k=777, heads=8, kv_heads=2, causal=True),
+    "more_queries": Case(seq_q=777, seq_k=450, causal=True, layout="bhsd"),
+    "window": Case(batch=5, seq_q=800, seq_k=900, heads=12, kv_heads=3, window=(100, 30)),
+    "diagonal": Case(seq_q=300, seq_k=701, window=(0, 0), q_offset=129),
+    "lengths": Case(
+        batch=4,
+        seq_q=500,
+        seq_k=600,
+        q_lengths=(500, 0, 3, 77),
+        kv_lengths=(600, 50, 0, 529),
+        kv_starts=(256, 3, 0, 131),
+    ),
+    "packed": packed((700, 0, 130, 257, 1), (300, 40, 0, 900, 1), spare=(37, 0), heads=4, kv_heads=2),
+    "packed-many": packed([n * 37 % 400 for n in range(300)], spare=(5, 5), heads=3, window=(150, 0)),
+    "options": Case(seq_q=500, seq_k=500, causal=True, alibi="h", sinks=True, dtype=FP16),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_ordered")
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("case", ORDERED.values(), ids=ORDERED)
+def test_ordered_pass(case, dim, loops):
+    Prepared(replace(case, dim=dim, deterministic=True), "cuda").check(HOPPER, LSE_GRAD)
+    assert {config.ordered for config, _ in loops} == {True}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_ordered")
+@pytest.mark.parametrize("dim", [40, 128])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (700, 90)}], ids=["full", "causal", "window"])
+def test_ordered_pass_gives_the_same_bits_under_any_schedule(options, dim, loops, monkeypatch):
+    call = build(Case(batch=2, seq_q=3000, seq_k=3111, heads=7, dim=dim, deterministic=True, **options), "cuda")
+    first, gpu = HOPPER.run(call, LSE_GRAD), devices.describe(torch.device("cuda", 0))
+    for sms, section_bytes in (
+        (1, 1 << 25),
+        (29, 0),
+        (4 * gpu.multiprocessors, 1 << 23),
+        (gpu.multiprocessors, 1 << 30),
+    ):
+        monkeypatch.setattr(devices, "describe", lambda _, sms=sms: replace(gpu, multiprocessors=sms))
+        monkeypatch.setattr(calls, "_L2_BUDGET", section_bytes)
+        forget_plans()
+        for _ in range(3):
+            results = HOPPER.run(call, LSE_GRAD)
+            assert_identical({"dq": first["dq"]}, results)
+    assert {config.ordered for config, _ in loops} == {True}
+
+
+CUT = {
+    "few_keys": Case(seq_q=1100, seq_k=77, dim=40),
+    "causal-gqa": Case(seq_q=777, seq_k=850, heads=4, kv_heads=2, dim=128, causal=True, layout="bhsd"),
+    "window": Case(seq_q=700, seq_k=650, window=(100, 30), alibi="h"),
+    "lengths": Case(batch=3, seq_q=600, seq_k=300, q_lengths=(600, 0, 257), kv_lengths=(210, 50, 0), dim=128),
+    "mask": Case(seq_q=600, seq_k=300, heads=4, kv_heads=2, mask="bhqk"),
+    "bias": Case(seq_q=600, seq_k=200, dim=128, bias="1hqk"),
+    "dropout": Case(seq_q=600, seq_k=200, dropout=0.2),
+    "score": Case(seq_q=600, seq_k=200, dim=128, score="relative"),
+    "two_passes": Case(seq_q=600, seq_k=200, deterministic=True),
+    "three_passes": Case(seq_q=600, seq_k=200, dim=256, causal=True),
+    "blocks_of_48": Case(seq_q=600, seq_k=200, dim=192, v_dim=128),
+    "paired": Case(batch=1, seq_q=600, seq_k=200, dim=512),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runs", [2, 4])
+@pytest.mark.parametrize("case", CUT.values(), ids=CUT)
+def test_queries_in_runs(case, runs, loops, monkeypatch):
+    force(monkeypatch, runs=runs, is_ordered=False, has_background=False)
+    Prepared(case, "cuda").check(HOPPER, LSE_GRAD)
+    assert {count for config, count in loops if config.by_keys} == {runs}
