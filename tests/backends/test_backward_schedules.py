@@ -44,9 +44,9 @@ def force(monkeypatch, **fields):
     monkeypatch.setattr(backward_schedules, "choose", lambda *given: choose(*given)._replace(**fields))
 
 
-@pytest.fixture(params=["background", "launches"])
-def _ordered(request, monkeypatch):
-    force(monkeypatch, runs=1, is_ordered=True, has_background=request.param == "background")
+@pytest.fixture
+def _ordered(monkeypatch):
+    force(monkeypatch, runs=1, is_ordered=True, has_background=False)
 
 
 def schedule_of(batch, seq, heads, dim, *, keys=None, group=1, **fields):
@@ -91,11 +91,11 @@ def test_only_large_deterministic_calls_take_the_ordered_pass(shape, fields, is_
     assert schedule_of(*shape, **{"deterministic": True} | fields).is_ordered == is_ordered
 
 
-def test_runs_cover_the_queries_and_never_meet_the_background_or_the_adders():
+def test_runs_cover_the_queries_and_no_two_ways_meet():
     for seq, heads, deterministic in itertools.product(range(1, 20_000, 397), (1, 3, 8, 24), (False, True)):
         schedule = schedule_of(1, seq, heads, 128, deterministic=deterministic)
         assert schedule.runs * backward_schedules.run_length(seq, schedule.runs) >= seq
-        assert schedule.runs == 1 or not (schedule.has_background or schedule.is_ordered)
+        assert (schedule.runs > 1) + schedule.has_background + schedule.is_ordered <= 1
 
 
 ORDERED = {
@@ -117,16 +117,22 @@ ORDERED = {
     "packed": packed((700, 0, 130, 257, 1), (300, 40, 0, 900, 1), spare=(37, 0), heads=4, kv_heads=2),
     "packed-many": packed([n * 37 % 400 for n in range(300)], spare=(5, 5), heads=3, window=(150, 0)),
     "options": Case(seq_q=500, seq_k=500, causal=True, alibi="h", sinks=True, dtype=FP16),
+    "dropout": Case(seq_q=300, seq_k=500, dropout=0.2),
+    "softcap": Case(seq_q=300, seq_k=500, softcap=5.0),
+}
+ORDERED = {f"{name}-{dim}": replace(case, dim=dim) for name, case in ORDERED.items() for dim in (64, 128)}
+ORDERED |= {
+    "head_sizes-96-40": Case(seq_q=300, seq_k=500, dim=96, v_dim=40),
+    "bias-128": Case(batch=3, seq_q=300, seq_k=500, dim=128, bias="1hqk", causal=True),
 }
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_ordered")
-@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("case", ORDERED.values(), ids=ORDERED)
-def test_ordered_pass(case, dim, loops):
-    Prepared(replace(case, dim=dim, deterministic=True), "cuda").check(HOPPER, LSE_GRAD)
-    assert {config.ordered for config, _ in loops} == {True}
+def test_ordered_pass(case, loops):
+    Prepared(replace(case, deterministic=True), "cuda").check(HOPPER, LSE_GRAD)
+    assert {config.ordered for config, _ in loops if not config.want_dbias} == {True}
 
 
 @pytest.mark.gpu

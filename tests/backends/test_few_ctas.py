@@ -93,7 +93,7 @@ def test_case(case, target):
 @on([GENERAL])
 @pytest.mark.parametrize("dim", [64, 128])
 def test_ordered_pass(dim, target, monkeypatch):
-    for name in ("_ORDERED_WAVES", "_ORDERED_QUERIES", "_QUERIES_BESIDE_ADDERS"):
+    for name in ("_ORDERED_WAVES", "_ORDERED_QUERIES"):
         monkeypatch.setattr(backward_schedules, name, 0)
     test_case(replace(TRAINING, dim=dim, seq_q=260, causal=True, deterministic=True), target)
 

@@ -85,6 +85,25 @@ def test_bad_offsets_and_pages_stay_in_bounds(target, monkeypatch):
 
 
 @kernels
+@pytest.mark.parametrize("page", [-1, 2, 2**31 - 1, -(2**31)])
+def test_a_page_that_does_not_exist_is_zeros_or_hidden(page, target, monkeypatch):
+    monkeypatch.setattr(value_checks, "has_values", lambda _: False)
+    q, pool = zeros(1, 1, device=target.device), zeros(4, 2, 1, device=target.device) + torch.nan
+    pages = pool[1:3].fill_(1)
+    out = ud.attention_varlen(
+        q,
+        pages,
+        pages.clone(),
+        integers([0, 1], target.device),
+        block_table=integers([[1, page]], target.device),
+        kv_lengths=integers([4], target.device),
+        indices=integers([0, 2], target.device).expand(1, 1, 2),
+        backend=target.backend,
+    )
+    assert out.unique().tolist() == [0.5 if target.backend == "hopper" else 1]
+
+
+@kernels
 def test_offsets_beyond_32_bits(target):
     near, masked = topk_cases.build(TopkCase(Case(batch=3, seq_q=1, seq_k=16, heads=1), 8), target.device)
     # 4 GiB, of which the CPU commits only the pages that are touched. A wrapped offset lands near a row's start.

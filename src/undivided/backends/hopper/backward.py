@@ -43,9 +43,8 @@ class _Workspace(NamedTuple):
 
     floats: int  # in all
     delta: int
-    counters: int  # those of background.cuh and then those of ordered_dq.cuh, which all start as zeros
-    progress_words: int  # 0 where nothing runs in the background
-    turn_words: int
+    counters: int  # those of background.cuh or of ordered_dq.cuh, which start as zeros
+    counter_words: int
     dk_parts: int  # 0 where the kernels write dK and dV themselves
     dv_parts: int
 
@@ -63,9 +62,8 @@ class _Loop:
         kept, streamed = (arguments.qk_tile, arguments.vdo_tile), (arguments.qk_block, arguments.vdo_block)
         of_queries, of_keys = (streamed, kept) if config.by_keys else (kept, streamed)
         self._q, self._d_out, self._k, self._v = map(driver.TensorMapWriter, (*of_queries, *of_keys))
-        # Tiles that skip blocks pass sooner, so a third warp must preprocess for them. Adders leave only one.
-        skips_blocks = spec.masked or spec.options.right is not None
-        arguments.preprocessing_warps = 1 if config.ordered else 2 + skips_blocks
+        # Tiles that skip blocks pass sooner, so a third warp must preprocess for them.
+        arguments.preprocessing_warps = 3 if spec.masked or spec.options.right is not None else 2
 
     def resize(self, sizes: Sizes, of: _Layouts, schedule: Schedule, tiles: int | None = None) -> None:
         config = self._config
@@ -144,23 +142,23 @@ class BackwardPass:
         dq, dk, dv = machine.empty(*self._of_dq), machine.empty(*self._of_dk), machine.empty(*self._of_dv)
         workspace = machine.floats(self._workspace.floats)
         start = workspace.data_ptr()
-        _, delta, counters, progress_words, turn_words, dk_parts, dv_parts = self._workspace
+        _, delta, counters, counter_words, dk_parts, dv_parts = self._workspace
         at_dk, at_dv = (start + dk_parts, start + dv_parts) if dk_parts else (dk.data_ptr(), dv.data_ptr())
         d_lse = None if d_lse is None else d_lse.contiguous()
         pre_post.dq_sum, pre_post.delta = delta and start, start + delta
         pre_post.d_lse = 0 if d_lse is None else d_lse.data_ptr()
         self._out.data, self._d_out.data, self._dq.data = at_out, at_d_out, dq.data_ptr()
         addresses: tuple[int, ...] = at_q, at_k, at_v, at_d_out, dq.data_ptr(), at_dk, at_dv
-        at_counters = start + counters
-        addresses += stats.data_ptr(), start + delta, progress_words and at_counters, at_counters + 4 * progress_words
+        has_background = self._has_background
+        addresses += stats.data_ptr(), start + delta, has_background and start + counters, start + counters
 
-        if progress_words or turn_words:
-            machine.clear(at_counters, progress_words + turn_words)
-        if not progress_words:
+        if counter_words:
+            machine.clear(start + counters, counter_words)
+        if not has_background:
             self._preprocess(self._pre_post_blocks, machine.stream)
         for loop in self._loops:
             loop(problem, inputs, addresses, pre_post, sums)
-        if self._is_fused and not progress_words:
+        if self._is_fused and not has_background:
             self._postprocess(self._pre_post_blocks, machine.stream)
         if dk_parts:
             self._partial_sums(at_dk, at_dv, dk.data_ptr(), dv.data_ptr())
@@ -193,7 +191,7 @@ class BackwardPass:
         lay_out_rows(self._dq, of.dq)
         self._pre_post.seq_q, self._pre_post.heads = q.seq, q.heads
         self._pre_post_blocks = q.batch * q.heads * -(-q.seq // backward_tiles.PRE_POST_ROWS)
-        self._is_fused = configs[0].fused
+        self._is_fused, self._has_background = configs[0].fused, schedule.has_background
         self._workspace = self._lay_out_workspace(sizes, of, schedule)
 
         self._bias_gradient = None
@@ -208,10 +206,10 @@ class BackwardPass:
         progress = schedule.has_background * 2 * (1 + (sizes.sequences + 2 * self._spec.packed) * of.dk.heads)
         dk, dv = self._partial_sums.resize(of.dk, of.dv, parts) if parts > 1 else (0, 0)
         lines = self._is_fused * queries * -(-of.q.dim // 64)
-        turns = schedule.is_ordered * lines
-        floats = 64 * lines, queries, progress + turns, dk, dv
+        counters = lines if schedule.is_ordered else progress
+        floats = 64 * lines, queries, counters, dk, dv
         ends = [4 * end for end in itertools.accumulate(round_up(count, _LINE_FLOATS) for count in floats)]
-        return _Workspace(ends[4] // 4, ends[0], ends[1], progress, turns, dk and ends[2], ends[3])
+        return _Workspace(ends[4] // 4, ends[0], ends[1], counters, dk and ends[2], ends[3])
 
 
 def sinks_gradient(problem: Problem, result: Result, delta: Tensor, d_lse: Tensor | None) -> Tensor:

@@ -23,19 +23,18 @@ _MOST_WAVES_OF_RUNS = 8
 # For the pre- and postprocessing to run in the background of the loop:
 _LEAST_WAVES = 5  # the first wave waits for its preprocessing, and the last wave's postprocessing comes after it
 _MOST_QUERIES_PER_KEY = 2  # it is shared out by tiles of keys
-_SHORT = 1024  # keys, up to which a causal pass over large heads is itself bound by memory
-_QUERIES_BESIDE_ADDERS = 2048  # of a tile, for the two warps that they leave to keep up
+_SHORT = 768  # keys, up to which a causal pass over large heads is itself bound by memory; an H100 may want more
 
 # For the ordered pass, in which tiles wait until they are a few steps apart:
-_ORDERED_WAVES = 5
-_ORDERED_QUERIES = 1024
+_ORDERED_WAVES = 3
+_ORDERED_QUERIES = 1024  # of a tile
 
 
 class Schedule(NamedTuple):
     parts: int  # into which a KV head's query heads are cut, each for tiles of its own
-    runs: int  # likewise for the queries
-    is_ordered: bool
-    has_background: bool
+    runs: int = 1  # likewise for the queries
+    is_ordered: bool = False
+    has_background: bool = False
 
 
 class _Reach(NamedTuple):
@@ -54,11 +53,10 @@ def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backw
     parts = group if masks_by_head or group == 1 else _parts(spec, sizes, reach, tiles, sms)
     tiles, heads = tiles * parts, group // parts
     if may_order and tiles >= _ORDERED_WAVES * sms and heads * reach.mean >= _ORDERED_QUERIES:
-        keeps_up = reach.mean >= _QUERIES_BESIDE_ADDERS
-        return Schedule(parts, 1, True, keeps_up and _hides_pre_post(spec, sizes, tiles, sms))
+        return Schedule(parts, is_ordered=True)
     if first.queue_depth and _hides_pre_post(spec, sizes, tiles, sms):
-        return Schedule(parts, 1, False, True)
-    return Schedule(parts, _runs(spec, sizes, reach, tiles, heads, sms), False, False)
+        return Schedule(parts, has_background=True)
+    return Schedule(parts, _runs(spec, sizes, reach, tiles, heads, sms))
 
 
 def run_length(seq_q: int, runs: int) -> int:

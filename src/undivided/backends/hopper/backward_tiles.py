@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from undivided.backends.hopper import block_tiles, launch, shared_memory
@@ -55,20 +54,19 @@ def passes(spec: Spec) -> tuple[Backward, ...]:
 
 
 def ordered(spec: Spec) -> tuple[Backward, ...]:
-    """The single pass under `deterministic`, if there is one. Its adders are two of the background warps."""
-    if not spec.options.deterministic or spec.masked or spec.score is not None:
+    """The single pass under `deterministic`, if there is one."""
+    if not spec.options.deterministic or spec.masked or spec.score is not None or _planner_would_spill(spec):
         return ()
-    return tuple(replace(config, ordered=True) for config in _fused(spec, _fused_buffering(spec)) if config.queue_depth)
+    return _fused(spec, _FUSED_BUFFERING, ordered=True)
 
 
-def _fused(spec: Spec, buffering: list[_Buffers]) -> tuple[Backward, ...]:
+def _fused(spec: Spec, buffering: list[_Buffers], ordered: bool = False) -> tuple[Backward, ...]:
     """The single pass, if it fits."""
     width = 128 if spec.dim <= 64 else 64
     if spec.dim > 128 or may_pair(spec) or width not in block_widths(spec):
         return ()
-    return (
-        *itertools.islice(_fitting(spec, [width], buffering, by_keys=True, want_dqk=True, want_dv=True, fused=True), 1),
-    )
+    fitting = _fitting(spec, [width], buffering, by_keys=True, want_dqk=True, want_dv=True, fused=True, ordered=ordered)
+    return tuple(itertools.islice(fitting, 1))
 
 
 def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
@@ -116,9 +114,12 @@ def _fits(config: Backward) -> bool:
 
 
 def _fused_buffering(spec: Spec) -> list[_Buffers]:
-    # Beside the background warps it has 24 registers.
-    planner_would_spill = spec.packed and (spec.alibi or spec.options.dropout)
-    return _FUSED_BUFFERING if planner_would_spill else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
+    return _FUSED_BUFFERING if _planner_would_spill(spec) else _BACKGROUND_BUFFERING + _FUSED_BUFFERING
+
+
+def _planner_would_spill(spec: Spec) -> bool:
+    """Beside a fourth warpgroup, which leaves it 24 registers."""
+    return spec.packed and (spec.alibi or spec.options.dropout > 0)
 
 
 def _registers_for_results(config: Backward) -> int:

@@ -88,7 +88,7 @@ class CallWriter:
     def set_blocks(self, rows: int, row_bytes: int, pack_gqa: int = 1, ordered: bool = False) -> None:
         """For a kernel whose blocks have so many rows, which take `row_bytes` each in L2."""
         self._bias_box = (rows, 1) if self._by_keys else (GROUP_ROWS // pack_gqa, pack_gqa)
-        # A triangle's tiles are half as long, so twice as many heads keep them as far apart.
+        # Ordered tiles of a triangle are half as long, so it takes twice the heads to keep them as far apart.
         section_bytes = (
             _L2_BUDGET * (1 + (self._spec.options.right is not None)) if ordered else self._last_section_bytes
         )

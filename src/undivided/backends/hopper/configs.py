@@ -146,8 +146,8 @@ class MainLoop(Attention):
 
     @property
     def has_plain_scores(self) -> bool:
-        options = self.masked, self.bias_bits, self.softcap, self.alibi, self.dropout, self.prescale, self.score
-        return not any(options)
+        """A mask aside."""
+        return not any((self.bias_bits, self.softcap, self.alibi, self.dropout, self.prescale, self.score))
 
     @property
     def score_code(self) -> score_code.Code:
@@ -243,7 +243,8 @@ class Forward(MainLoop):
         """So many of a thread's are made to be exponentiated beside its own PV. Other kernels would lose by it."""
         is_usual = self.block_q == 2 * GROUP_ROWS and 96 < self.dim_v <= 128 and not (self.return_max or self.tree)
         is_dense = self.staged and not (self.fp8_cache or self.fp8_mma or self.piece)
-        return 16 * (is_usual and self.has_plain_scores and (is_dense or self.fp8_qk))
+        gains = is_dense and self.block_k == 128 if self.masked else is_dense or self.fp8_qk
+        return 16 * (is_usual and self.has_plain_scores and gains)
 
     @property
     def widest_pv(self) -> int:
@@ -295,8 +296,12 @@ class Backward(MainLoop):
         return self.want_dqk or self.want_dbias
 
     @property
+    def has_fourth_group(self) -> bool:
+        return self.ordered or self.queue_depth > 0
+
+    @property
     def threads(self) -> int:
-        return (3 + bool(self.queue_depth)) * WARPGROUP
+        return (3 + self.has_fourth_group) * WARPGROUP
 
     @property
     def folds_slope(self) -> bool:
@@ -323,7 +328,8 @@ class Backward(MainLoop):
     @property
     def overlaps_dp(self) -> bool:
         """Exponentials are made to run beside the product for dP. Elsewhere that gains nothing, or spills."""
-        return self.needs_ds and self.has_plain_scores and not self.paired and self.fused == (self.dim <= 64)
+        is_plain = self.has_plain_scores and not (self.masked or self.paired)
+        return self.needs_ds and is_plain and self.fused == (self.dim <= 64)
 
     @property
     def widths(self) -> set[int]:
@@ -331,8 +337,8 @@ class Backward(MainLoop):
 
     @property
     def derived(self) -> dict[str, int]:
-        # 24 are too few for the statistics of a wide block, and for the bias gradient's planner. Beside the warps
-        # in the background there are no more to be had.
+        # 24 are too few for the statistics of a wide block, and for the bias gradient's planner. Beside a fourth
+        # warpgroup there are no more to be had.
         thrifty = self.want_dqk and self.registers >= 192 and self.block <= 96
         return super().derived | {
             "want_dbias": self.want_dbias,
@@ -341,5 +347,5 @@ class Backward(MainLoop):
             "held_channels": self.held_channels,
             "overlaps_dp": self.overlaps_dp,
             "listed": self.masked and not self.want_dbias,
-            "producer_registers": 24 if thrifty or self.queue_depth else 40,
+            "producer_registers": 24 if thrifty or self.has_fourth_group else 40,
         }

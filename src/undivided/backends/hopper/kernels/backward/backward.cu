@@ -11,38 +11,41 @@
 //   WANT_DQK   dqk += dS qk_block       FUSED        dQ += dS^T K, in global memory
 //   WANT_DV    dV += P dO               WANT_DBIAS   dBias += dS
 //
-// A FUSED kernel does everything in five products, but adds to dQ in no fixed order. The others write each gradient
-// once, so two or three of them in a row are deterministic, and hold larger heads in their registers. With PAIRED, two
-// CTAs take each tile and half of its channels, and add up their S and dP (see partner.cuh).
+// A FUSED kernel does everything in five products, but adds to dQ in no fixed order unless it is ORDERED. The others
+// write each gradient once, so two or three of them in a row are deterministic, and hold larger heads in their
+// registers. With PAIRED, two CTAs take each tile and half of its channels, and add up their S and dP (see partner.cuh).
 //
 // Warps
 //   0    plans tiles, and posts them on the board (see tiles.cuh)
 //   1    streams qk_block, and asks for the next tile
 //   2    streams vdo_block, and brings the mask's bits into L1
 //   3    loads qk_tile and vdo_tile, streams the bias, and with BACKGROUND reports tiles as summed
-//   4... with BACKGROUND, four that preprocess and postprocess the queries (see background.cuh)
+//   4... with BACKGROUND, four that preprocess and postprocess the queries (see background.cuh). With ORDERED, two of
+//        four add the staged dQ to its sum (see ordered_dq.cuh)
 //   then two consumer warpgroups of 64 rows each, which alternate at the tensor cores (ping-pong)
 //
 // Shared memory: QK_BUFFERS of qk_tile and one vdo_tile; STAGES each of qk_block and vdo_block; BIAS_STAGES blocks of
 // the bias. Each of these has a Pipe, whose barriers say when it is full and when it is free. The queries' statistics
 // share the pipe of qk_block if BY_KEYS, and otherwise that of vdo_tile. If FUSED, there are also two blocks of dS,
 // which the ping-pong guards, and a buffer in which each consumer warp stages its dQ. With BACKGROUND, each of those
-// four warps has a queue of loads, and `summed` tells warp 3 that a tile's additions to dQ have landed. Each consumer
-// warp may have values for a score function.
+// four warps has a queue of loads, and `summed` tells warp 3 that a tile's additions to dQ have landed. With ORDERED,
+// `handovers` guard the staging buffers. Each consumer warp may have values for a score function.
 #include "config.cuh"
 #include "backward/fused_dq.cuh"
+#include "backward/ordered_dq.cuh"
 #include "backward/producers.cuh"
 #include "backward/score_gradient.cuh"
 
+constexpr bool FOURTH_GROUP = BACKGROUND || ORDERED;
 constexpr int FIRST_CONSUMER = (THREADS - GROUPS * WARPGROUP) / WARP;
 // Summed over one thread of each warpgroup. The SM has 512, but a launch gives all warpgroups one multiple of 8.
-constexpr int ALL_REGISTERS = BACKGROUND ? 512 : 504;
-constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - (1 + BACKGROUND) * PRODUCER_REGISTERS) / GROUPS;
+constexpr int ALL_REGISTERS = FOURTH_GROUP ? 512 : 504;
+constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - (1 + FOURTH_GROUP) * PRODUCER_REGISTERS) / GROUPS;
 // Then the final scores are still the tanh, or -inf, so the derivative needs no copy of it. Dropout rules that out,
 // since it marks all of P before dP is known. Such scores are too small to have a base.
 constexpr bool SCORE_IS_TANH = SOFTCAP && !PRESCALE && !ALIBI && !DROPOUT;
 // So many of a thread's P are computed while the product for dP runs. With all, the tightest kernels would spill.
-constexpr int EARLY = SCORE_IS_TANH ? 0 : BACKGROUND && BLOCK == 64 && !DROPOUT ? SCORES / 2 : SCORES;
+constexpr int EARLY = SCORE_IS_TANH ? 0 : FOURTH_GROUP && BLOCK == 64 && !DROPOUT ? SCORES / 2 : SCORES;
 static_assert(!DROPOUT || EARLY == SCORES, "dropout marks all of P at once");
 
 class Consumer {
@@ -228,6 +231,9 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1) KERNEL(const __
     if (warp == 2) stream_vdo(arguments, shared);
     if (warp == 3) load_tiles(arguments, shared);
     if (BACKGROUND && warp >= 4) work_in_background(arguments, shared, warp - 4);
+    if constexpr (ORDERED) {
+      if (warp >= 4 && warp < 4 + Handover::ADDERS) run_adder(arguments, shared, warp - 4);
+    }
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(arguments, shared, warp - FIRST_CONSUMER).run();

@@ -7,6 +7,10 @@
 
 constexpr int SUM_PANELS = (DIM + LINE - 1) / LINE;
 
+// A warpgroup's 64 x 64 of a block's dQ: a panel if there are two, and otherwise half of the rows.
+DEVICE int dq_panel(int group) { return SUM_PANELS > 1 ? group : 0; }
+DEVICE int dq_first_row(int group) { return SUM_PANELS > 1 ? 0 : group * GROUP_ROWS; }
+
 DEVICE int swizzled_column(int column, int row) { return column ^ (row % 4 * 8); }
 
 // One warp's staging buffer in shared memory.

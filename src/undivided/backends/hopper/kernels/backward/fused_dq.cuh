@@ -5,10 +5,10 @@
 // that it adds, and passes the ping-pong before the other starts its next dQ. Only a tile's last dQ needs a barrier.
 //
 // A step with a previous one takes `start`, `share_ds` and `add_to_sum`, and a tile's first step `share_ds` and
-// `finish_first_step`. `count` is the tile's number in this CTA.
+// `finish_first_step`. `count` is the tile's number in this CTA. With ORDERED, `add_to_sum` leaves the addition itself
+// to an adder (see ordered_dq.cuh).
 #pragma once
 #include "backward/accumulators.cuh"
-#include "backward/ordered_dq.cuh"
 
 // A block in a tile's list, and a head among the tile's.
 struct Step {
@@ -65,7 +65,7 @@ class FusedDq : public ConsumerPlace {
   // It has no dQ to add, and so has the time to wait for the previous tile's.
   DEVICE void finish_first_step(u32 count) {
     publish_shared();
-    if (BACKGROUND && !ORDERED) signal_previous_tile(count);
+    if (BACKGROUND) signal_previous_tile(count);
     shared.qk_tile_pipe[1 - group].await_full(TileRing::at(count));  // dQ reads the other warpgroup's K too
   }
 
@@ -82,8 +82,7 @@ class FusedDq : public ConsumerPlace {
   DEVICE void close(u32 count) {
     if (!BACKGROUND) return await_stores_read();
     using Queue = LoadQueue<sizeof(SumStage) / sizeof(LoadQueue<1>)>;
-    if constexpr (ORDERED) shared.handovers[group].taken.wait(steps - 1);
-    else signal_previous_tile(count);
+    signal_previous_tile(count);
     __syncwarp();
     arguments.background().run</*POSTPROCESS=*/true>(reinterpret_cast<Queue&>(shared.dq[warp]));
   }

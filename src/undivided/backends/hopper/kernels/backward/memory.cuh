@@ -14,7 +14,7 @@ constexpr bool NEEDS_DS = WANT_DQK || WANT_DBIAS;
 // Where results are summed over rows, or over tiles, a row of padding must give zeros.
 constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS || ScoreCode::LOADS;
 static_assert(!FUSED || BLOCK * SUM_PANELS == TILE_ROWS, "each warpgroup takes 64 x 64 of a block's dQ");
-static_assert(!ORDERED || (BACKGROUND && !LISTED), "it has adders, and finds turns in closed form");
+static_assert(!ORDERED || !(BACKGROUND || LISTED), "adders take those warps, and find turns in closed form");
 
 struct Arguments {
   FIELDS(BackwardArguments)
@@ -52,7 +52,7 @@ struct Shared {
     }
     qk_block_pipe.init(BY_KEYS ? 2 : 1, GROUPS);
     vdo_block_pipe.init(1, GROUPS);
-    UNROLL for (int i = 0; i < 2 * BACKGROUND; ++i) summed[i].init(ORDERED ? Handover::ADDERS : GROUPS * WARPGROUP / WARP);
+    UNROLL for (int i = 0; i < 2 * BACKGROUND; ++i) summed[i].init(GROUPS * WARPGROUP / WARP);
     UNROLL for (int i = 0; i < GROUPS * ORDERED; ++i) handovers[i].init();
     for (Barrier& barrier : landed) barrier.init(1);
     board.init();

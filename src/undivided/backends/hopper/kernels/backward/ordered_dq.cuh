@@ -8,10 +8,6 @@
 #pragma once
 #include "backward/memory.cuh"
 
-// A warpgroup's 64 x 64 of a block's dQ: a panel if there are two, and otherwise half of the rows.
-DEVICE int dq_panel(int group) { return SUM_PANELS > 1 ? group : 0; }
-DEVICE int dq_first_row(int group) { return SUM_PANELS > 1 ? 0 : group * GROUP_ROWS; }
-
 // For the CTA's `step`th block.
 DEVICE void add_in_turn(const Arguments& arguments, Shared& shared, const Tile& tile, Block block, int head, u32 step) {
   const PrePost& pre_post = arguments.pre_post;
@@ -43,6 +39,5 @@ DEVICE void run_adder(const Arguments& arguments, Shared& shared, int adder) {
       if (step % Handover::ADDERS == adder) add_in_turn(arguments, shared, tile, block, head, step);
       ++step;
     });
-    shared.summed[count % 2].arrive();
   }
 }

@@ -1,27 +1,23 @@
 // The warps of backward.cu that do not multiply.
 #pragma once
-#include "backward/ordered_dq.cuh"
+#include "backward/memory.cuh"
 #include "schedule/planner.cuh"
 
 DEVICE void plan_tiles(const Arguments& arguments, Shared& shared) {
   Planner<TILE_ROWS, BLOCK, BY_KEYS, MIXES_ROWS> planner(arguments.call, shared.board, arguments.heads());
   if constexpr (WANT_DBIAS) arguments.dbias.plan<TILE_ROWS, BLOCK>(planner);
-  else if constexpr (!BACKGROUND) planner.run();
+  else if constexpr (!BACKGROUND) planner.run({arguments.call.schedule, ORDERED}, [](const Job&, Tile&) {});
   else planner.run({arguments.call.schedule, true}, [&](const Job& job, Tile& tile) {
     tile.progress_unit = arguments.background().unit_of(job);
     arguments.background().await_preprocessed(job);
   });
 }
 
-// All four warps preprocess for the first tiles. Then some go on with that, and the others turn to postprocessing,
-// or with ORDERED the last two to adding.
+// All four warps preprocess for the first tiles. Then some go on with that, and the others turn to postprocessing.
 DEVICE void work_in_background(const Arguments& arguments, Shared& shared, int warp) {
   BackgroundQueue& queue = shared.queues[warp];
   await_previous_kernel();
   arguments.background().run<false>(queue, warp < arguments.preprocessing_warps);
-  if constexpr (ORDERED) {
-    if (warp >= 4 - Handover::ADDERS) run_adder(arguments, shared, warp % Handover::ADDERS);
-  }
   arguments.background().run<true>(queue);
 }
 

@@ -37,8 +37,6 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     }
   }
 
-  DEVICE void run() { run({call.schedule}, [](const Job&, Tile&) {}); }
-
   // In the place of `run`.
   DEVICE void run_with_splits() {
     SplitTickets<ROWS, WIDTH> tickets(call.batch, call.splits, call.schedule, u32(call.batch.heads) / heads);
