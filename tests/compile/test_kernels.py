@@ -91,7 +91,8 @@ def test_every_pair_of_head_sizes_has_kernels_that_fit(features):
     for sizes in itertools.product([*range(16, 257, 16), 272, 384, 448, 512], repeat=2):
         kernels = list(precompile.training_configs(*sizes, **features))
         assert max(map(shared_memory.size, kernels)) <= shared_memory.LIMIT
-        passes = [config for config in kernels if isinstance(config, configs.Backward)]
+        # An ordered pass is the whole backward of other sizes.
+        passes = [config for config in kernels if isinstance(config, configs.Backward) and not config.ordered]
         gradients = [(c.fused or (c.want_dqk and not c.by_keys), c.want_dqk and c.by_keys, c.want_dv) for c in passes]
         assert [sum(writers) for writers in zip(*gradients, strict=True)] == [1, 1, 1], sizes
 

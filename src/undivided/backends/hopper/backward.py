@@ -15,7 +15,7 @@ from undivided.backends.common.operands import Operand, Operands
 from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import backward_schedules, backward_tiles, calls, launch
 from undivided.backends.hopper.arguments import BackwardArguments, PrePost
-from undivided.backends.hopper.backward_schedules import Schedule, run_length
+from undivided.backends.hopper.backward_schedules import Sharing, run_length
 from undivided.backends.hopper.bias_gradients import BiasGradient
 from undivided.backends.hopper.calls import ScoreInputs
 from undivided.backends.hopper.configs import GROUP_ROWS, Backward, round_up
@@ -65,7 +65,7 @@ class _Loop:
         # Tiles that skip blocks pass sooner, so a third warp must preprocess for them.
         arguments.preprocessing_warps = 3 if spec.masked or spec.options.right is not None else 2
 
-    def resize(self, sizes: Sizes, of: _Layouts, schedule: Schedule, tiles: int | None = None) -> None:
+    def resize(self, sizes: Sizes, of: _Layouts, sharing: Sharing, tiles: int | None = None) -> None:
         config = self._config
         query_rows, key_rows = (config.block, GROUP_ROWS) if config.by_keys else (GROUP_ROWS, config.block)
         lay_out_map(self._q, of.q, 2, query_rows)
@@ -75,9 +75,9 @@ class _Loop:
         dqk = of.dk if config.by_keys else of.dq
         lay_out_rows(self._dqk, dqk)
         lay_out_rows(self._dv, of.dv)
-        heads = sizes.heads // (sizes.kv_heads * schedule.parts) if config.by_keys else 1
+        heads = sizes.heads // (sizes.kv_heads * sharing.parts) if config.by_keys else 1
         self.arguments.heads_per_tile = heads
-        self._schedule.runs, self._schedule.run_length = schedule.runs, run_length(sizes.seq_q, schedule.runs)
+        self._schedule.runs, self._schedule.run_length = sharing.runs, run_length(sizes.seq_q, sharing.runs)
         row_bytes = heads * (config.row_bytes + 4 * config.dim * config.fused)
         self._call.set_blocks(config.block, row_bytes, ordered=config.ordered)
         self._call.resize(sizes)
@@ -177,36 +177,36 @@ class BackwardPass:
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
         sms, first = self._machine.sms, self._passes[0]
-        schedule = backward_schedules.choose(spec, sizes, sms, self._masks_by_head, first, bool(self._ordered))
-        parts, configs = schedule.parts * schedule.runs, self._ordered if schedule.is_ordered else self._passes
-        dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, parts), Gradient(v, axes.kv, parts)
+        sharing = backward_schedules.choose(spec, sizes, sms, self._masks_by_head, first, bool(self._ordered))
+        copies, configs = sharing.copies, self._ordered if sharing.is_ordered else self._passes
+        dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, copies), Gradient(v, axes.kv, copies)
         self._of_dq, self._of_dk, self._of_dv = ((*(x.total_geometry or x.geometry), spec.dtype) for x in (dq, dk, dv))
         of = _Layouts(q, k, v, of_d_out, dq.layout, dk.layout, dv.layout)
         self._loops = [self._loop(config) for config in configs]
         for loop in self._loops:
-            loop.resize(sizes, of, schedule)
+            loop.resize(sizes, of, sharing)
 
         lay_out_rows(self._out, of_out)
         lay_out_rows(self._d_out, of_d_out)
         lay_out_rows(self._dq, of.dq)
         self._pre_post.seq_q, self._pre_post.heads = q.seq, q.heads
         self._pre_post_blocks = q.batch * q.heads * -(-q.seq // backward_tiles.PRE_POST_ROWS)
-        self._is_fused, self._has_background = configs[0].fused, schedule.has_background
-        self._workspace = self._lay_out_workspace(sizes, of, schedule)
+        self._is_fused, self._has_background = configs[0].fused, sharing.has_background
+        self._workspace = self._lay_out_workspace(sizes, of, sharing)
 
         self._bias_gradient = None
         if problem.bias is not None and problem.bias.requires_grad:
             self._bias_gradient = gradient = BiasGradient(spec, self._machine, sizes, problem.bias, problem.batch_shape)
             loop = self._loop(gradient.config)
-            loop.resize(sizes, of, schedule, gradient.patches)
+            loop.resize(sizes, of, sharing, gradient.patches)
             gradient.lay_out(loop.arguments.dbias)
 
-    def _lay_out_workspace(self, sizes: Sizes, of: _Layouts, schedule: Schedule) -> _Workspace:
-        queries, parts = sizes.batch * sizes.heads * sizes.seq_q, schedule.parts * schedule.runs
-        progress = schedule.has_background * 2 * (1 + (sizes.sequences + 2 * self._spec.packed) * of.dk.heads)
-        dk, dv = self._partial_sums.resize(of.dk, of.dv, parts) if parts > 1 else (0, 0)
+    def _lay_out_workspace(self, sizes: Sizes, of: _Layouts, sharing: Sharing) -> _Workspace:
+        queries, copies = sizes.batch * sizes.heads * sizes.seq_q, sharing.copies
+        progress = sharing.has_background * 2 * (1 + (sizes.sequences + 2 * self._spec.packed) * of.dk.heads)
+        dk, dv = self._partial_sums.resize(of.dk, of.dv, copies) if copies > 1 else (0, 0)
         lines = self._is_fused * queries * -(-of.q.dim // 64)
-        counters = lines if schedule.is_ordered else progress
+        counters = lines if sharing.is_ordered else progress
         floats = 64 * lines, queries, counters, dk, dv
         ends = [4 * end for end in itertools.accumulate(round_up(count, _LINE_FLOATS) for count in floats)]
         return _Workspace(ends[4] // 4, ends[0], ends[1], counters, dk and ends[2], ends[3])

@@ -30,11 +30,18 @@ _ORDERED_WAVES = 3
 _ORDERED_QUERIES = 1024  # of a tile
 
 
-class Schedule(NamedTuple):
+class Sharing(NamedTuple):
+    """Runs, the ordered pass and the background exclude each other, and the kernel counts on that."""
+
     parts: int  # into which a KV head's query heads are cut, each for tiles of its own
     runs: int = 1  # likewise for the queries
     is_ordered: bool = False
     has_background: bool = False
+
+    @property
+    def copies(self) -> int:
+        """Of dK and dV."""
+        return self.parts * self.runs
 
 
 class _Reach(NamedTuple):
@@ -45,7 +52,7 @@ class _Reach(NamedTuple):
     is_even: bool
 
 
-def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backward, may_order: bool) -> Schedule:
+def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backward, may_order: bool) -> Sharing:
     """`first` is the first of the passes that serve any size."""
     group, reach = sizes.heads // sizes.kv_heads, _reach(spec, sizes)
     tiles = calls.tiles(spec, sizes, sizes.seq_k, sizes.kv_heads, Backward.tile_rows)
@@ -53,10 +60,10 @@ def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backw
     parts = group if masks_by_head or group == 1 else _parts(spec, sizes, reach, tiles, sms)
     tiles, heads = tiles * parts, group // parts
     if may_order and tiles >= _ORDERED_WAVES * sms and heads * reach.mean >= _ORDERED_QUERIES:
-        return Schedule(parts, is_ordered=True)
+        return Sharing(parts, is_ordered=True)
     if first.queue_depth and _hides_pre_post(spec, sizes, tiles, sms):
-        return Schedule(parts, has_background=True)
-    return Schedule(parts, _runs(spec, sizes, reach, tiles, heads, sms))
+        return Sharing(parts, has_background=True)
+    return Sharing(parts, _runs(spec, sizes, reach, tiles, heads, sms))
 
 
 def run_length(seq_q: int, runs: int) -> int:
@@ -117,5 +124,5 @@ def _runs(spec: Spec, sizes: Sizes, reach: _Reach, tiles: int, heads: int, sms: 
 def _hides_pre_post(spec: Spec, sizes: Sizes, tiles: int, sms: int) -> bool:
     """Whether the tensor cores have enough work for that."""
     is_short_triangle = spec.options.right is not None and sizes.seq_k <= _SHORT and spec.dim > 64
-    is_even = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
-    return tiles >= _LEAST_WAVES * sms and is_even and not is_short_triangle
+    has_keys_enough = sizes.seq_q <= _MOST_QUERIES_PER_KEY * sizes.seq_k
+    return tiles >= _LEAST_WAVES * sms and has_keys_enough and not is_short_triangle

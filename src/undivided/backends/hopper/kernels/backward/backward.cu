@@ -13,7 +13,7 @@
 //
 // A FUSED kernel does everything in five products, but adds to dQ in no fixed order unless it is ORDERED. The others
 // write each gradient once, so two or three of them in a row are deterministic, and hold larger heads in their
-// registers. With PAIRED, two CTAs take each tile and half of its channels, and add up their S and dP (see partner.cuh).
+// registers. With PAIRED, two CTAs take each tile and half of its channels, and add up their S and dP (partner.cuh).
 //
 // Warps
 //   0    plans tiles, and posts them on the board (see tiles.cuh)

@@ -15,6 +15,7 @@ constexpr bool NEEDS_DS = WANT_DQK || WANT_DBIAS;
 constexpr bool MIXES_ROWS = FUSED || WANT_DBIAS || ScoreCode::LOADS;
 static_assert(!FUSED || BLOCK * SUM_PANELS == TILE_ROWS, "each warpgroup takes 64 x 64 of a block's dQ");
 static_assert(!ORDERED || !(BACKGROUND || LISTED), "adders take those warps, and find turns in closed form");
+static_assert(!ORDERED || STAGES + 1 <= Board::MOST_STAGES, "an adder lags the consumers");
 
 struct Arguments {
   FIELDS(BackwardArguments)

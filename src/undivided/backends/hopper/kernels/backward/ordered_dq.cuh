@@ -1,4 +1,4 @@
-// With ORDERED, the tiles of keys add to each block of dQ in their own order, so its sum always rounds alike.
+// With ORDERED, the tiles of keys add to each block of dQ in the order of their keys, so it always rounds alike.
 //
 // The consumers stage a step's dQ and hand it to an adder, a warp that waits for the tile's turn. A tile only waits for
 // the one before it, whose ticket was drawn earlier and so belongs to a running CTA. That cannot deadlock.
@@ -26,8 +26,8 @@ DEVICE void add_in_turn(const Arguments& arguments, Shared& shared, const Tile& 
     await_stores_read();
     shared.handovers[group].taken.arrive();
   }
-  await_stores();  // which ends in a proxy fence
-  if (rows > 0) count_up(arguments.turns + line, index + 1 - turn);
+  await_stores();  // in PTX, a bulk operation's completion implies a proxy fence
+  if (rows > 0) count_up(arguments.turns + line, index + 1 - turn);  // to index + 1, from 0 or from index
 }
 
 DEVICE void run_adder(const Arguments& arguments, Shared& shared, int adder) {

@@ -370,7 +370,7 @@ template <int NAP_NANOSECONDS = 0> DEVICE void await_count(const int* counter, i
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
 }
 
-// `await_count` in one trip less, for a CTA that has no more use for L1.
+// `await_count` in one trip less, but each look empties L1.
 DEVICE void await_count_eagerly(const int* counter, int wanted) {
   int count = 0;
   ROLLED for (Watchdog watchdog; !__all_sync(ALL_LANES, count >= wanted); watchdog.check())

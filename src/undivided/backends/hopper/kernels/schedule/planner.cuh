@@ -156,7 +156,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     int q_start = max(sequence.k_start + 1 - sequence.upper, 0);
     Band whole = {sequence.lower, sequence.upper, q_start, sequence.q_length, sequence.k_start, sequence.k_length};
     if (BY_KEYS) whole = whole.transposed();
-    if (HAS_RUNS) {
+    if (HAS_RUNS) {  // so that the band masks the other runs' queries, and dQ leaves them out
       whole.first_column = max(whole.first_column, part.from);
       whole.end_column = min(whole.end_column, part.to);
     }
@@ -184,7 +184,7 @@ template <int ROWS, int WIDTH, bool BY_KEYS, bool MASKS_PADDING = false> class P
     }
 
     tile.blocks = ceil_div(end - column, WIDTH);
-    if (ORDERED) {
+    if (ORDERED) {  // the previous tile starts no later, so it has all of these blocks up to its end
       int previous_end = min(whole.end_column, row - 1 + whole.upper);
       bool has_previous = row > whole.first_row && previous_end > whole.first_column;
       tile.inherited = has_previous ? ceil_div(previous_end - column, WIDTH) : 0;

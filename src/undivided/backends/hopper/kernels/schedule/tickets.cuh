@@ -4,8 +4,8 @@
 // Tickets run through sections of heads, and within a section from the costliest tiles to the cheapest. A section is
 // the heads that stream the same rows, which keeps those in L2 and mixes cheap, memory-bound tiles with costly ones.
 // The last section is as wide as L2 allows, so that it ends in many cheap tiles and the CTAs finish together.
-// With ORDERED all are that wide, and the first takes the odd heads too: a head's tiles follow each other a few steps
-// apart, and would wait if they started together.
+// With ORDERED all are that wide, and the first also takes the heads left over: a head's tiles follow each other a few
+// steps apart, and would wait if they started together.
 #pragma once
 #include "common/sequences.cuh"
 

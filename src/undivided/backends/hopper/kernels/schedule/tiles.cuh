@@ -34,7 +34,7 @@ struct Tile {
   };
   union {
     float unit;         // with TILE_UNITS, in place of the call's
-    int inherited;      // with ORDERED: so many of its first blocks are also the previous tile's
+    int inherited;      // with ORDERED: so many of its lowest blocks are also the previous tile's
   };
   union {
     int slot;           // with SPLIT: for the result of a chunk of the keys, or -1
