@@ -79,7 +79,7 @@ def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
 
 
 def bias_gradient(spec: Spec, bits: int) -> Backward:
-    """In 16 bits a warp stores 32 columns at a time, and must not reach into the next patch."""
+    """In 16 bits a warp stores 32 columns at a time, and a patch is made of whole stores."""
     widths = [width for width in block_widths(spec) if bits == 32 or width % 32 == 0]
     return next(_fitting(spec, widths, dbias_bits=bits))
 
