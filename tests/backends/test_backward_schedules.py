@@ -23,7 +23,6 @@ HOPPER = Target("cuda", "hopper")
 def _general_kernels():
     with hopper_kernels("general"):
         yield
-    forget_plans()
 
 
 @pytest.fixture

@@ -65,20 +65,36 @@ def test_nan_stays_with_the_queries_that_chose_it(target):
         assert x.isnan().any(-1).flatten().tolist() == [True, False, False], name
 
 
-@kernels
-def test_bad_offsets_and_pages_stay_in_bounds(target, monkeypatch):
+@pytest.fixture
+def over_two_pages(target, monkeypatch):
+    """An unchecked call over two pages of ones that lie between NaN. Every query has the same list."""
     monkeypatch.setattr(value_checks, "has_values", lambda _: False)
-    q, pool = zeros(3, 1, device=target.device), zeros(4, 2, 1, device=target.device) + torch.nan
-    pages = pool[1:3].fill_(1)
-    out = ud.attention_varlen(
-        q,
-        pages,
-        pages.clone(),
-        integers([-5, 2, 1, 2**31 - 1], target.device),
-        block_table=integers([[-1, 2], [2**31 - 1, 0], [-(2**31), 7]], target.device),
-        kv_lengths=integers([2**31 - 1, 9, 4], target.device),
-        indices=integers([0, 3, 3, 4, 2**29], target.device).expand(3, 1, 5),
-        backend=target.backend,
+
+    def attend(queries, offsets, table, lengths, chosen):
+        q, pool = zeros(queries, 1, device=target.device), zeros(4, 2, 1, device=target.device) + torch.nan
+        pages = pool[1:3].fill_(1)
+        return ud.attention_varlen(
+            q,
+            pages,
+            pages.clone(),
+            integers(offsets, target.device),
+            block_table=integers(table, target.device),
+            kv_lengths=integers(lengths, target.device),
+            indices=integers(chosen, target.device).expand(queries, 1, -1),
+            backend=target.backend,
+        )
+
+    return attend
+
+
+@kernels
+def test_bad_offsets_and_pages_stay_in_bounds(target, over_two_pages):
+    out = over_two_pages(
+        queries=3,
+        offsets=[-5, 2, 1, 2**31 - 1],
+        table=[[-1, 2], [2**31 - 1, 0], [-(2**31), 7]],
+        lengths=[2**31 - 1, 9, 4],
+        chosen=[0, 3, 3, 4, 2**29],
     )
     least = 0 if target.backend == "hopper" else 1  # which reads a page that does not exist as zeros; Triton hides it
     assert ((out >= least) & (out <= 1)).all()
@@ -86,20 +102,8 @@ def test_bad_offsets_and_pages_stay_in_bounds(target, monkeypatch):
 
 @kernels
 @pytest.mark.parametrize("page", [-1, 2, 2**31 - 1, -(2**31)])
-def test_a_page_that_does_not_exist_is_zeros_or_hidden(page, target, monkeypatch):
-    monkeypatch.setattr(value_checks, "has_values", lambda _: False)
-    q, pool = zeros(1, 1, device=target.device), zeros(4, 2, 1, device=target.device) + torch.nan
-    pages = pool[1:3].fill_(1)
-    out = ud.attention_varlen(
-        q,
-        pages,
-        pages.clone(),
-        integers([0, 1], target.device),
-        block_table=integers([[1, page]], target.device),
-        kv_lengths=integers([4], target.device),
-        indices=integers([0, 2], target.device).expand(1, 1, 2),
-        backend=target.backend,
-    )
+def test_a_page_that_does_not_exist_is_zeros_or_hidden(page, target, over_two_pages):
+    out = over_two_pages(queries=1, offsets=[0, 1], table=[[1, page]], lengths=[4], chosen=[0, 2])
     assert out.unique().tolist() == [0.5 if target.backend == "hopper" else 1]
 
 
