@@ -33,7 +33,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture(autouse=os.environ.get("TRITON_INTERPRET") == "1")
 def _triton_interpreter(monkeypatch):
-    """Makes Triton's interpreter several times as fast, and as quiet about inf and NaN as a GPU."""
+    """Makes Triton's interpreter several times as fast, and like a GPU in its products and its quiet inf and NaN."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
@@ -51,6 +51,12 @@ def _triton_interpreter(monkeypatch):
         tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6 uses int(), which NumPy 2.4 rejects
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+    def matmul(a, b, dtype):
+        """Adds every element's terms in one order. OpenBLAS's order for AVX2 depends on the element's place."""
+        return np.einsum("...ik,...kj->...ij", np.ascontiguousarray(a, dtype), np.ascontiguousarray(b, dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)
     with np.errstate(all="ignore"):
         yield
 
