@@ -8,12 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import undivided as ud
+from support import fp8_cores
 from support.cache_cases import CACHE_CASES, EVERYTHING, FILLED, LATENT, LENGTHS, MIXED, cached
 from support.caches import Stored
 from support.calls import Call, integers, offsets
 from support.cases import BF16, FP8, FP32, Case
 from support.checking import Prepared
-from support.oracle import Oracle, assert_identical
+from support.oracle import Evaluation, Oracle, assert_identical
 from support.targets import LSE, TRITON, Target, on
 from undivided.backends.blockwise import tiles
 from undivided.core import value_checks
@@ -58,6 +59,31 @@ def test_rounded_weights_cost_what_three_bits_should():
     generator = torch.Generator().manual_seed(0)
     oracle = Oracle(Call(*torch.randn(3, 1, 256, 2, 64, generator=generator).to(FP8), {}), fp8_weights=True)
     assert 0.02 < (oracle.plain.out - oracle.exact.out).norm() / oracle.exact.out.norm() < 0.03
+
+
+def test_the_allowance_for_cut_scores_comes_from_their_product_alone(monkeypatch):
+    """With exact products it vanishes, and an error in one of them reaches one row."""
+    stored = Stored(cached((70, 33), seq_q=5, heads=4, kv_heads=2, dim=32, fp8="qkv", descale="bh"), "cpu")
+    call, extra = stored._padded_call((0, 1)), torch.zeros(2, 4, 5, 70)
+    extra[1, 3, 2, 7] = 1e4
+
+    def exactly(a, b, *_, **__):
+        return a.double() @ b.double()
+
+    monkeypatch.setattr(torch, "_scaled_mm", exactly)
+    products = fp8_cores.products
+    monkeypatch.setattr(fp8_cores, "products", lambda q, k: products(q, k) + extra)
+    exact, cut = (Evaluation(call, torch.float64, x) for x in (None, fp8_cores.CutScores(call)))
+    assert ((exact.lse - cut.lse).abs() > 1e-12).nonzero().tolist() == [[1, 3, 2]]
+
+
+@on([HOPPER])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_fp8_scores_are_those_of_pytorchs_fp8_product(dim, target):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (16 * torch.randn(3, 2, 300, 2, dim, generator=generator)).to(target.device, FP8)
+    _, largest = ud.attention(q, k, v, scale=1.0, return_max=True, backend="hopper")
+    assert torch.equal(largest, fp8_cores.products(q, k).amax(-1))
 
 
 @on([BLOCKWISE, HOPPER, TRITON])

@@ -13,8 +13,9 @@ so is the largest score, which for a row of one key is the LSE. And our own back
 
 For FP8, plain PyTorch works in the output's dtype. A kernel that multiplies on the FP8 tensor cores has to round the
 probabilities to FP8 as well, and is held to twice the error that this rounding and that of the output alone make.
-Those cores also cut a score to 13 fraction bits for every 32 terms, which its LSE is allowed. Where FlashAttention 3
-is installed, test_caches.py holds both results to 1.1 times its error.
+Those cores also cut the terms of a score. So each row's LSE and largest score are allowed the error that PyTorch's own
+FP8 product of Q and K makes in that row, once. Where FlashAttention 3 is installed, test_caches.py holds the output and
+the LSE to 1.1 times its error.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from support import fp8_cores
 from support.cases import FP8
 from support.targets import DROPOUT_SEED
 from undivided.backends import math
@@ -76,17 +78,6 @@ def problem_of(call):
     return Problem(q, k, v, options, **tensors, q_offset=offset, batch_shape=tuple(batch) if len(batch) > 1 else None)
 
 
-class _Fp8Weights(torch.overrides.TorchFunctionMode):
-    """Rounds what softmax returns to FP8, with each row's largest weight at 256 as in FlashAttention 3."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if func is not torch.Tensor.softmax:
-            return result
-        unit = result.amax(-1, keepdim=True) / 256
-        return (result / unit).to(FP8).to(result.dtype) * unit
-
-
 def _apply_widely(problem, scores, *others, apply=score_functions.apply):
     """In 16 bits, positions would be rounded, and the error would excuse any gradient."""
     return apply(problem, scores.to(torch.promote_types(scores.dtype, torch.float32)), *others).to(scores.dtype)
@@ -95,7 +86,7 @@ def _apply_widely(problem, scores, *others, apply=score_functions.apply):
 class Evaluation:
     """`math` in one dtype, ready to be differentiated several times."""
 
-    def __init__(self, call, dtype, fp8_weights=False):
+    def __init__(self, call, dtype, rounding=None):
         self.leaves = {
             name: x.detach().to(dtype if x.dtype == FP8 else torch.promote_types(x.dtype, dtype)).requires_grad_()
             for name, x in call.differentiable_inputs().items()
@@ -103,7 +94,7 @@ class Evaluation:
         options = call.options_with(self.leaves)
         problem = problem_of(type(call)(*(options.pop(name) for name in "qkv"), options))
         widely = mock.patch.object(score_functions, "apply", _apply_widely)
-        with _Fp8Weights() if fp8_weights else contextlib.nullcontext(), widely:
+        with rounding or contextlib.nullcontext(), widely:
             out, lse, largest = math._results(problem, dtype)
         self.out = out.reshape(*call.q.shape[:-1], -1)
         self.lse, self.max = (x.reshape(*call.q.shape[:-3], *x.shape[1:]) for x in (lse, largest))
@@ -120,7 +111,8 @@ class Oracle:
         self.call, self.fp8_weights = call, fp8_weights
         self.wide = torch.promote_types(call.out_dtype, torch.float32)
         self.exact = Evaluation(call, torch.float64)
-        self.plain = Evaluation(call, self.wide if fp8_weights else call.out_dtype, fp8_weights)
+        plain = (self.wide, fp8_cores.RoundedWeights()) if fp8_weights else (call.out_dtype,)
+        self.plain = Evaluation(call, *plain)
         self.d_out = torch.ones_like(self.plain.out) if call.d_out is None else call.d_out
         self._gradients = {}
 
@@ -128,6 +120,11 @@ class Oracle:
     def _plain_widely(self):
         with torch.no_grad():
             return Evaluation(self.call, self.wide)
+
+    @functools.cached_property
+    def _with_cut_scores(self):
+        with torch.no_grad():
+            return Evaluation(self.call, torch.float64, fp8_cores.CutScores(self.call))
 
     @functools.cached_property
     def _sensitivities(self):
@@ -160,7 +157,7 @@ class Oracle:
             assert x.dtype == dtypes[name], name
             error = _distance(x, exact[name])
             if name in ("lse", "max"):
-                verdicts[name] = error, self._row_tolerance(exact[name], getattr(self._plain_widely, name))
+                verdicts[name] = error, self._row_tolerance(name, exact[name])
                 continue
             size = exact[name].abs()
             if name != "out":
@@ -179,13 +176,13 @@ class Oracle:
         wrong = [name for name, ok in zip(verdicts, passed, strict=True) if not ok]
         assert not wrong, "\n".join(_describe(name, results[name], exact[name], *verdicts[name]) for name in wrong)
 
-    def _row_tolerance(self, exact, plain):
+    def _row_tolerance(self, name, exact):
         # A 16-bit kernel may take its exponentials to little more than 16-bit precision.
         floor = torch.finfo(self.call.out_dtype).eps / 16
         floor += ACCUMULATION * torch.finfo(self.wide).eps * (1 + exact.nan_to_num(0, 0, 0).abs())
         if self.fp8_weights:
-            floor += (self.call.q.shape[-1] / 32 + 1) * 2**-13 * (1 + exact.nan_to_num(0, 0, 0).abs())
-        return 2 * _distance(plain, exact).nan_to_num(0, 0).max() + floor
+            floor += _distance(getattr(self._with_cut_scores, name), exact)
+        return 2 * _distance(getattr(self._plain_widely, name), exact).nan_to_num(0, 0).max() + floor
 
 
 def _distance(x, exact):
