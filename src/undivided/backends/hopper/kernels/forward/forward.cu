@@ -39,8 +39,9 @@ constexpr int SECOND_HALF_REGISTERS = HAS_LOADERS ? 184 : 216;  // it has no sco
 constexpr int FIRST_HALF_REGISTERS = HALVES == 1 ? 0 : SPARE_REGISTERS - SECOND_HALF_REGISTERS;
 // Issuing PV holds a warp up until QK has ended, so a score function's values are fetched before that. Where a producer
 // works most of them out and there is no third warpgroup, it is better not to delay PV. Likewise a mask's bits come
-// early where the softmax sets the pace, and late beside larger heads.
-constexpr bool FETCHES_EARLY = SCORE ? !PRODUCER_SHARES || GROUPS == 3 : MASKED && DIM <= 128 && DIM_V <= 128;
+// early where the softmax sets the pace, and late beside larger heads or if no other warpgroup fills the delay.
+constexpr bool FETCHES_EARLY =
+    SCORE ? !PRODUCER_SHARES || GROUPS == 3 : MASKED && GROUPS > 1 && DIM <= 128 && DIM_V <= 128;
 
 class Consumer {
  public:
