@@ -2,19 +2,23 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import undivided as ud
 from support.calls import build
 from support.cases import FP16, Case, packed
 from support.checking import Prepared
-from support.fake_gpu import forget_plans, hopper_kernels
+from support.fake_gpu import fake_gpu, forget_plans, hopper_kernels
 from support.oracle import assert_identical
 from support.targets import LSE_GRAD, Target
-from undivided.backends.hopper import backward, backward_schedules, backward_tiles, calls, precompile
+from undivided.backends.hopper import backward, backward_schedules, backward_tiles, calls, launch, precompile
+from undivided.backends.hopper.configs import Backward
 from undivided.core import devices
 from undivided.core.problem import Sizes
+from undivided.jit import driver
 
 HOPPER = Target("cuda", "hopper")
 
@@ -45,12 +49,17 @@ def force(monkeypatch, **fields):
 
 @pytest.fixture
 def _ordered(monkeypatch):
+    monkeypatch.setattr(backward_schedules, "has_few_keys", lambda *_: False)
     force(monkeypatch, runs=1, is_ordered=True, has_background=False)
 
 
-def schedule_of(batch, seq, heads, dim, *, keys=None, group=1, **fields):
-    spec = precompile._spec(dim, dim, fields)
+def spec_and_sizes(batch, seq, heads, dim, *, keys=None, group=1, **fields):
     sizes = Sizes(batch, seq, heads, batch, keys or seq, heads // group, batch, keys or seq)
+    return precompile._spec(dim, dim, fields), sizes
+
+
+def schedule_of(*shape, **fields):
+    spec, sizes = spec_and_sizes(*shape, **fields)
     first, may_order = backward_tiles.passes(spec)[0], bool(backward_tiles.ordered(spec))
     return backward_schedules.choose(spec, sizes, 132, False, first, may_order)
 
@@ -95,6 +104,58 @@ def test_runs_cover_the_queries_and_no_two_ways_meet():
         schedule = schedule_of(1, seq, heads, 128, deterministic=deterministic)
         assert schedule.runs * backward_schedules.run_length(seq, schedule.runs) >= seq
         assert (schedule.runs > 1) + schedule.has_background + schedule.is_ordered <= 1
+
+
+H100, H200 = (SimpleNamespace(sms=132, bandwidth=x) for x in (3.35e12, 4.8e12))
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "cards"),
+    [
+        ((32, 512, 16, 128), {"right": 0}, [H100, H200]),
+        ((16, 1024, 16, 128), {"right": 0}, [H100]),
+        ((16, 1024, 16, 128), {"right": 0, "softcap": 30.0, "dropout": 0.1}, []),
+        ((16, 1024, 32, 64), {"right": 0}, []),
+        ((16, 1024, 16, 128), {}, []),
+        ((16, 1024, 16, 128), {"right": 1000}, []),
+        ((1, 512, 16, 128), {"right": 0}, []),  # L2 keeps its sum
+        ((2, 8192, 16, 128), {"left": 256, "right": 0}, [H100, H200]),
+        ((2, 8192, 16, 128), {"left": 1024, "right": 0}, []),
+        ((2, 16384, 12, 128), {"keys": 256}, [H100, H200]),
+        ((64, 256, 16, 128), {"keys": 8192, "right": 0}, []),
+    ],
+)
+def test_two_passes_are_for_queries_that_see_few_keys(shape, fields, cards):
+    spec, sizes = spec_and_sizes(*shape, **fields)
+    assert [x for x in (H100, H200) if backward_schedules.has_few_keys(spec, sizes, None, x)] == cards
+
+
+def test_packed_sequences_take_two_passes_only_under_a_short_bound(loops):
+    q = torch.zeros(64 * 256, 4, 64, dtype=FP16, requires_grad=True)
+    offsets = torch.arange(0, len(q) + 1, 256, dtype=torch.int32)
+    with fake_gpu():
+        for bound, passes in ((256, 2), (4096, 1), (300, 2), (None, 1)):
+            loops.clear()
+            ud.attention_varlen(q, q, q, offsets, max_seqlen_q=bound, backend="hopper").sum().backward()
+            assert len(loops) == passes
+
+
+@pytest.mark.parametrize(("batch", "seq"), [(64, 256), (4, 4096)])
+def test_a_forward_starts_to_compile_only_the_passes_of_its_sizes(batch, seq, loops):
+    q = torch.zeros(batch, seq, 4, 64, dtype=FP16, requires_grad=True)
+    with fake_gpu():
+        out = ud.attention(q, q, q, backend="hopper")
+        started = {config for config in launch._started if isinstance(config, Backward)}
+        out.sum().backward()
+    assert started == {config for config, _ in loops}
+
+
+@pytest.mark.gpu
+def test_the_cards_bandwidth_is_its_peak():
+    properties = torch.cuda.get_device_properties(0)
+    if not hasattr(properties, "memory_clock_rate"):
+        pytest.skip("this PyTorch does not tell it")
+    assert driver.memory_bandwidth(0) == properties.memory_clock_rate * properties.memory_bus_width * 250
 
 
 ORDERED = {
@@ -154,6 +215,14 @@ def test_ordered_pass_gives_the_same_bits_under_any_schedule(options, dim, loops
             results = HOPPER.run(call, LSE_GRAD)
             assert_identical({"dq": first["dq"]}, results)
     assert {config.ordered for config, _ in loops} == {True}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ORDERED.values(), ids=ORDERED)
+def test_two_passes_for_few_keys(case, loops, monkeypatch):
+    monkeypatch.setattr(backward_schedules, "has_few_keys", lambda *_: True)
+    Prepared(case, "cuda").check(HOPPER, LSE_GRAD)
+    assert [config.by_keys for config, _ in loops if not config.want_dbias] == [False, True]
 
 
 CUT = {

@@ -48,6 +48,7 @@ def backgrounds(monkeypatch):
     """Lets the smallest call do its pre- and postprocessing in the background. Gains an entry for each that does."""
     monkeypatch.setattr(backward_schedules, "_LEAST_WAVES", 0)
     monkeypatch.setattr(backward_schedules, "_SHORT", 0)
+    monkeypatch.setattr(backward_schedules, "has_few_keys", lambda *_: False)
     cleared, clear = [], driver.clear
     monkeypatch.setattr(driver, "clear", lambda *given: cleared.append(given) or clear(*given))
     return cleared

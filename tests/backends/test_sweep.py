@@ -3,10 +3,12 @@
 SWEEP_SEED draws other kinds and calls. SWEEP_CALL runs only that call of each kind.
 """
 
+import math
 import os
 import re
 from collections import Counter
 from dataclasses import fields
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from support.oracle import Oracle, assert_identical
 from support.score_functions import NAMED
 from support.targets import LSE, TARGETS, Target, in_hopper_scope
 from support.topk_cases import StoredWithLists, TopkCase
+from undivided.backends.hopper import backward_schedules
 
 SEED = int(os.environ.get("SWEEP_SEED", "0"))
 KINDS = sweep.kinds(SEED)
@@ -87,8 +90,11 @@ def check_out(call, strides, target):
 def failures(kind, numbers, target, limits):
     for number in numbers:
         trial = sweep.trial(kind, number, limits)
+        # At these lengths most large calls take two passes, so every other one is kept to the single pass.
+        cached_bytes = math.inf if number % 2 else backward_schedules._CACHED_SUM_BYTES
         try:
-            check(trial, target)
+            with mock.patch.object(backward_schedules, "_CACHED_SUM_BYTES", cached_bytes):
+                check(trial, target)
         except Exception as error:
             yield f"SWEEP_CALL={number}: {str(trial)[:LONGEST_LINE]}\n{type(error).__name__}: {error}"
             if re.search("CUDA error|CUDA_ERROR", str(error)):

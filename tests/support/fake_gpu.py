@@ -90,6 +90,9 @@ class FakeGpu:
     def cuCtxGetCurrent(self, result):  # noqa: N802
         result._obj.value = self.context
 
+    def cuDeviceGetAttribute(self, result, attribute, _):  # noqa: N802
+        result._obj.value = {36: 2_619_000, 37: 5120}[attribute]  # the memory's clock and the width of its bus
+
     def cuStreamGetCaptureInfo_v2(self, _stream, status, identity, *_):  # noqa: N802
         status._obj.value, identity._obj.value = self.capture is not None, self.capture or 0
 

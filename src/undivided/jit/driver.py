@@ -18,6 +18,7 @@ Handle = Annotated[int, "void*"]
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _CACHE_PREFER_SHARED = 1
+_MEMORY_CLOCK_RATE, _GLOBAL_MEMORY_BUS_WIDTH = 36, 37
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _DATA_TYPE_UINT16, _INTERLEAVE_NONE, _SWIZZLE_128B, _OOB_FILL_NONE = 1, 0, 3, 0
 _L2_PROMOTION = {64: 1, 128: 2, 256: 3}
@@ -52,6 +53,13 @@ def _ask(name: str, kind: Any, *arguments: Any) -> int:
 def cuda_major() -> int:
     """The newest major version of CUDA that the driver supports."""
     return _ask("cuDriverGetVersion", ctypes.c_int) // 1000
+
+
+def memory_bandwidth(device: int) -> int:
+    """The peak, in bytes a second. PyTorch 2.9 does not tell it."""
+    attributes = _MEMORY_CLOCK_RATE, _GLOBAL_MEMORY_BUS_WIDTH
+    kilohertz, bits = (_ask("cuDeviceGetAttribute", ctypes.c_int, x, _device(device)) for x in attributes)
+    return 2 * 1000 * kilohertz * bits // 8  # two transfers in each cycle
 
 
 class Context:

@@ -34,6 +34,10 @@ class Machine:
         self.context, self._contexts = -1, driver.Context()
         self.stream = 0
 
+    @functools.cached_property
+    def bandwidth(self) -> int:
+        return driver.memory_bandwidth(self.index)
+
     def follow(self) -> bool:
         """Takes over the context and the stream of PyTorch's own kernels. False if another device is current."""
         index, contexts = self.index, self._contexts

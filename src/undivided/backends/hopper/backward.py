@@ -110,6 +110,7 @@ class BackwardPass:
     def __init__(self, spec: Spec, machine: Machine) -> None:
         self._spec, self._machine = spec, machine
         self._passes, self._ordered = launch.first_with_room(backward_tiles.choices(spec)), backward_tiles.ordered(spec)
+        self._for_few_keys = backward_tiles.for_few_keys(spec)
         self._read_scores = calls.score_reader(spec, machine)
         self._loop = functools.cache(functools.partial(_Loop, spec, machine))
         self._pre_post = pre_post = structs.new(PrePost)
@@ -135,7 +136,8 @@ class BackwardPass:
         sums = Sums(score, problem.score_tensors or ()) if score and score.learns else None
         inputs = self._read_scores(problem, sizes) if self._read_scores else None
         self._masks_by_head = inputs is not None and inputs.mask is not None and inputs.mask.arguments.heads > 1
-        details = self._masks_by_head, bias is not None and bias.requires_grad and (bias.shape, problem.batch_shape)
+        of_bias = bias is not None and bias.requires_grad and (bias.shape, problem.batch_shape)
+        details = self._masks_by_head, of_bias, problem.max_seqlen_k
         tensors = problem.q, problem.k, problem.v, result.out, d_out
         _kept, (at_q, at_k, at_v, at_out, at_d_out) = self._operands.fit(problem, sizes, tensors, details)
 
@@ -176,9 +178,12 @@ class BackwardPass:
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
-        sms, first = self._machine.sms, self._passes[0]
-        sharing = backward_schedules.choose(spec, sizes, sms, self._masks_by_head, first, bool(self._ordered))
-        copies, configs = sharing.copies, self._ordered if sharing.is_ordered else self._passes
+        machine, passes, ordered = self._machine, self._passes, self._ordered
+        if self._for_few_keys and backward_schedules.has_few_keys(spec, sizes, problem.max_seqlen_k, machine):
+            passes, ordered = self._for_few_keys, ()
+        sharing = backward_schedules.choose(spec, sizes, machine.sms, self._masks_by_head, passes[0], bool(ordered))
+        copies, configs = sharing.copies, ordered if sharing.is_ordered else passes
+        launch.compile_soon(configs)  # those that the forward's sizes did not foretell
         dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, copies), Gradient(v, axes.kv, copies)
         self._of_dq, self._of_dk, self._of_dv = ((*(x.total_geometry or x.geometry), spec.dtype) for x in (dq, dk, dv))
         of = _Layouts(q, k, v, of_d_out, dq.layout, dk.layout, dv.layout)
@@ -196,7 +201,7 @@ class BackwardPass:
 
         self._bias_gradient = None
         if problem.bias is not None and problem.bias.requires_grad:
-            self._bias_gradient = gradient = BiasGradient(spec, self._machine, sizes, problem.bias, problem.batch_shape)
+            self._bias_gradient = gradient = BiasGradient(spec, machine, sizes, problem.bias, problem.batch_shape)
             loop = self._loop(gradient.config)
             loop.resize(sizes, of, sharing, gradient.patches)
             gradient.lay_out(loop.arguments.dbias)

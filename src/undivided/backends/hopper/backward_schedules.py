@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from undivided.backends.common.plans import Machine
 from undivided.backends.hopper import calls
 from undivided.backends.hopper.configs import Backward, round_up
 from undivided.backends.hopper.variants import may_pair
@@ -29,6 +30,13 @@ _SHORT = 768  # keys, up to which a causal pass over large heads is itself bound
 _ORDERED_WAVES = 3
 _ORDERED_QUERIES = 1024  # of a tile
 
+# For two passes to be quicker than one:
+_CACHED_SUM_BYTES = 14 << 20  # of dQ's sum, which L2 keeps beside the operands
+_SUM_TRIPS = 4  # of a larger sum between L2 and memory: once cleared, before and after its additions, and to convert it
+_SCORE_CHANNELS = 200  # whose products take as long as a score's exponential and derivative
+_OPTION_CHANNELS = 150  # likewise for each option that changes the scores
+_SM_FLOPS = 8.5e12  # fitted to where the two ways tie on an H100
+
 
 class Sharing(NamedTuple):
     """Runs, the ordered pass and the background exclude each other, and the kernel counts on that."""
@@ -52,8 +60,34 @@ class _Reach(NamedTuple):
     is_even: bool
 
 
+def has_few_keys(spec: Spec, sizes: Sizes, longest: int | None, machine: Machine) -> bool:
+    """Whether a query sees so few that computing S and dP twice takes less time than its sum of dQ in memory.
+
+    `longest` bounds the keys of a packed sequence. It only guides the choice, and need not be true.
+    """
+    sum_bytes = 4 * round_up(spec.dim, 64)
+    if sizes.batch * sizes.heads * sizes.seq_q * sum_bytes <= _CACHED_SUM_BYTES:
+        return False
+    options = sum(map(bool, (spec.biased, spec.alibi, spec.options.softcap, spec.options.dropout)))
+    channels = spec.dim + spec.dim_v + _SCORE_CHANNELS + options * _OPTION_CHANNELS
+    flops = 2 * _keys_of_a_query(spec, sizes, longest) * channels
+    return flops * machine.bandwidth < _SUM_TRIPS * sum_bytes * machine.sms * _SM_FLOPS
+
+
+def _keys_of_a_query(spec: Spec, sizes: Sizes, longest: int | None) -> int:
+    """On average, with the hidden ones in its tiles. What a mask or padding hides is not known here."""
+    left, right, queries, keys = spec.options.left, spec.options.right, sizes.seq_q, sizes.seq_k
+    if spec.packed:  # most queries are in the longer sequences
+        keys = (keys // sizes.sequences + min(longest or keys, keys)) // 2
+        queries = keys * queries // sizes.seq_k
+    if right is None:
+        return keys
+    of_triangle = keys - max(min(queries, keys) - 2 * right - Backward.tile_rows, 0) // 2
+    return of_triangle if left is None else min(of_triangle, left + right + Backward.tile_rows)
+
+
 def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backward, may_order: bool) -> Sharing:
-    """`first` is the first of the passes that serve any size."""
+    """`first` is the first of the passes to run, unless the ordered one is chosen."""
     group, reach = sizes.heads // sizes.kv_heads, _reach(spec, sizes)
     tiles = calls.tiles(spec, sizes, sizes.seq_k, sizes.kv_heads, Backward.tile_rows)
     # Heads with different lists of blocks cannot share a tile.

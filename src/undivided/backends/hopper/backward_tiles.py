@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from undivided.backends.hopper import block_tiles, launch, shared_memory
+from undivided.backends.common.plans import Machine
+from undivided.backends.hopper import backward_schedules, block_tiles, launch, shared_memory
 from undivided.backends.hopper.configs import Backward, Config, PrePost, SumParts, round_up
 from undivided.backends.hopper.variants import DTYPE_NAMES, bias_bits, block_widths, constants, may_pair, of_pair
 from undivided.core.problem import Problem
@@ -27,16 +28,24 @@ _BACKGROUND_BUFFERING = [_Buffers(qk_buffers=2, queue_depth=2), _Buffers(queue_d
 
 
 def kernels(spec: Spec, bias_grad: bool) -> list[Config]:
-    """All that the backward pass is likely to launch, besides a mask's."""
-    loops = launch.likely(choices(spec))
-    loops += ordered(spec)
+    """All that the backward pass is likely to launch at any size, besides a mask's."""
+    return _with_helpers(spec, [*_for_many_keys(spec), *for_few_keys(spec)], bias_grad)
+
+
+def kernels_for(spec: Spec, problem: Problem, machine: Machine) -> list[Config]:
+    is_few = backward_schedules.has_few_keys(spec, problem.sizes(), problem.max_seqlen_k, machine)
+    loops = (is_few and for_few_keys(spec)) or _for_many_keys(spec)
+    return _with_helpers(spec, loops, problem.bias is not None and problem.bias.requires_grad)
+
+
+def _for_many_keys(spec: Spec) -> tuple[Backward, ...]:
+    return *launch.likely(choices(spec)), *ordered(spec)
+
+
+def _with_helpers(spec: Spec, loops: Sequence[Backward], bias_grad: bool) -> list[Config]:
     around = [pre_post(spec, postprocess) for postprocess in {False, *(config.fused for config in loops)}]
     of_bias = [bias_gradient(spec, bits) for bits in {bias_bits(spec), 32}] if bias_grad else []
     return [*loops, *around, *of_bias, sum_parts(spec)]
-
-
-def kernels_for(spec: Spec, problem: Problem) -> list[Config]:
-    return kernels(spec, problem.bias is not None and problem.bias.requires_grad)
 
 
 def choices(spec: Spec) -> list[tuple[Backward, ...]]:
@@ -51,6 +60,11 @@ def choices(spec: Spec) -> list[tuple[Backward, ...]]:
 def passes(spec: Spec) -> tuple[Backward, ...]:
     """The fewest passes that together give dQ, dK and dV, at any size."""
     return _apart(spec) if spec.options.deterministic else _fused(spec, _fused_buffering(spec)) or _apart(spec)
+
+
+def for_few_keys(spec: Spec) -> tuple[Backward, ...]:
+    """The passes that need no sum of dQ. A score function costs too much to compute twice."""
+    return _apart(spec) if spec.score is None else ()
 
 
 def ordered(spec: Spec) -> tuple[Backward, ...]:

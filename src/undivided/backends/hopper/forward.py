@@ -171,7 +171,7 @@ class ForwardPass:
         spec, machine, arguments = self._spec, self._machine, self._arguments
         choices = forward_tiles.choices(spec, of_sizes)
         needs_grad, (best,) = spec.options.needs_grad, choices[0]
-        of_backward = (topk_tiles if spec.indexed else backward_tiles).kernels_for(spec, problem) if needs_grad else []
+        of_backward = self._backward_kernels(problem) if needs_grad else []
         launch.compile_soon([*kernels(best), *mask_plans.kernels(spec, sizes), *of_backward, *launch.likely(choices)])
         if needs_grad and launch.leaves_time(best):
             torch_internals.import_for_backward()
@@ -183,6 +183,11 @@ class ForwardPass:
             fp8.Fp8Operands(config, machine, arguments, spec.options.axes.kv) if config.fp8_mma else None,
         )
         return self._by_class[of_sizes]
+
+    def _backward_kernels(self, problem: Problem) -> list[Config]:
+        if self._spec.indexed:
+            return topk_tiles.kernels_for(self._spec, problem)
+        return backward_tiles.kernels_for(self._spec, problem, self._machine)
 
 
 def _mask_has_heads(problem: Problem) -> bool:

@@ -48,7 +48,7 @@ class ForwardChoice:
             if config := tiles.backward_for(spec, problem, self._sizes, self._machine.sms):
                 launch.compile_soon(config.kernels)
             elif self._is_short:
-                launch.compile_soon(backward_tiles.kernels_for(spec, problem))
+                launch.compile_soon(backward_tiles.kernels_for(spec, problem, self._machine))
 
 
 class BackwardChoice:
