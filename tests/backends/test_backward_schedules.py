@@ -140,6 +140,12 @@ def test_packed_sequences_take_two_passes_only_under_a_short_bound(loops):
             assert len(loops) == passes
 
 
+def test_no_bound_changes_the_passes_of_a_deterministic_call():
+    spec, _ = spec_and_sizes(1, 1, 1, 128, cu_seqlens_q=True, deterministic=True)
+    sizes = Sizes(1, 16384, 16, 1, 16384, 16, 64, 16384)
+    assert {backward_schedules.has_few_keys(spec, sizes, bound, H100) for bound in (256, 4096, None)} == {False}
+
+
 @pytest.mark.parametrize(("batch", "seq"), [(64, 256), (4, 4096)])
 def test_a_forward_starts_to_compile_only_the_passes_of_its_sizes(batch, seq, loops):
     q = torch.zeros(batch, seq, 4, 64, dtype=FP16, requires_grad=True)

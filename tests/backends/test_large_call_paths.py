@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import undivided as ud
-from support.cases import FP16, Case, packed
+from support.cases import CASES, FP16, Case, packed
 from support.checking import Prepared
 from support.fake_gpu import hopper_kernels
 from support.targets import LSE, LSE_GRAD, Target
@@ -38,7 +38,8 @@ BACKGROUND |= {
 
 
 @pytest.fixture(autouse=True)
-def _general_kernels():
+def _general_kernels_and_the_single_pass(monkeypatch):
+    monkeypatch.setattr(backward_schedules, "has_few_keys", lambda *_: False)
     with hopper_kernels("general"):
         yield
 
@@ -48,7 +49,6 @@ def backgrounds(monkeypatch):
     """Lets the smallest call do its pre- and postprocessing in the background. Gains an entry for each that does."""
     monkeypatch.setattr(backward_schedules, "_LEAST_WAVES", 0)
     monkeypatch.setattr(backward_schedules, "_SHORT", 0)
-    monkeypatch.setattr(backward_schedules, "has_few_keys", lambda *_: False)
     cleared, clear = [], driver.clear
     monkeypatch.setattr(driver, "clear", lambda *given: cleared.append(given) or clear(*given))
     return cleared
@@ -59,6 +59,12 @@ def test_pre_and_postprocessing_in_the_background(case, backgrounds):
     Prepared(case, "cuda").check(HOPPER, LSE_GRAD)
     takes_two_passes = case.bias and case.dim == 64
     assert bool(backgrounds) != bool(takes_two_passes)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("name", ["mostly_empty_tiles", "mixed_lengths"])
+def test_large_cases_that_would_take_two_passes(name, dim):
+    Prepared(dict(CASES)[f"large-d{dim}-{name}"], "cuda").check(HOPPER, LSE_GRAD)
 
 
 def test_the_background_ends_when_most_ctas_are_not_resident(backgrounds, monkeypatch):

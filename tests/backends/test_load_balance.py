@@ -8,7 +8,7 @@ from support.fake_gpu import fake_gpu
 
 
 def launched(batch, seq, heads, kv_heads, **options):
-    """The fields of the forward kernel and of the backward one."""
+    """The fields of the forward kernel and of the backward's, of which the last runs by keys."""
     q, k = (torch.empty(batch, seq, x, 128, dtype=torch.bfloat16, requires_grad=True) for x in (heads, kv_heads))
     with fake_gpu() as gpu:
         out = ud.attention(q, k, k, backend="hopper", **options)
@@ -27,7 +27,7 @@ def launched(batch, seq, heads, kv_heads, **options):
     ],
 )
 def test_grouped_heads_are_shared_out_where_it_pays(batch, seq, options, parts):
-    _, backward = launched(batch, seq, 32, 8, **options)
+    *_, backward = launched(batch, seq, 32, 8, **options)
     assert backward["heads_per_tile"][0] == 4 // parts
 
 

@@ -80,7 +80,8 @@ for_many_kinds = pytest.mark.parametrize(
 
 @for_many_kinds
 def test_hopper_calls_launch_only_kernels_that_are_built(launched, head_sizes, kind):
-    make_calls("hopper", torch.device("cpu"), kind, head_sizes, LENGTHS)
+    few_keys = [(64, 1000, 200)] * kind.gradients  # and so many queries that the backward takes two passes
+    make_calls("hopper", torch.device("cpu"), kind, head_sizes, LENGTHS + few_keys)
     built = {build.compile.args[0] for build in precompile.builds((9, 0), [torch.bfloat16], [head_sizes], False, kind)}
     assert launched
     assert launched <= built

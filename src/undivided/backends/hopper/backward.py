@@ -110,7 +110,6 @@ class BackwardPass:
     def __init__(self, spec: Spec, machine: Machine) -> None:
         self._spec, self._machine = spec, machine
         self._passes, self._ordered = launch.first_with_room(backward_tiles.choices(spec)), backward_tiles.ordered(spec)
-        self._for_few_keys = backward_tiles.for_few_keys(spec)
         self._read_scores = calls.score_reader(spec, machine)
         self._loop = functools.cache(functools.partial(_Loop, spec, machine))
         self._pre_post = pre_post = structs.new(PrePost)
@@ -120,6 +119,10 @@ class BackwardPass:
         self._preprocess = launch.bound(backward_tiles.pre_post(spec, postprocess=False), machine, pre_post)
         orders = axes.q, axes.kv, axes.kv, axes.out, axes.out
         self._operands = Operands(machine, [Operand(x, spec.dtype, ALIGNMENT // 2) for x in orders], self._resize)
+
+    @functools.cached_property
+    def _apart(self) -> tuple[Backward, ...]:
+        return backward_tiles.apart(self._spec)
 
     @functools.cached_property
     def _postprocess(self) -> driver.Launch:
@@ -179,8 +182,8 @@ class BackwardPass:
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
         machine, passes, ordered = self._machine, self._passes, self._ordered
-        if self._for_few_keys and backward_schedules.has_few_keys(spec, sizes, problem.max_seqlen_k, machine):
-            passes, ordered = self._for_few_keys, ()
+        if backward_schedules.has_few_keys(spec, sizes, problem.max_seqlen_k, machine):
+            passes, ordered = self._apart, ()
         sharing = backward_schedules.choose(spec, sizes, machine.sms, self._masks_by_head, passes[0], bool(ordered))
         copies, configs = sharing.copies, ordered if sharing.is_ordered else passes
         launch.compile_soon(configs)  # those that the forward's sizes did not foretell

@@ -63,10 +63,11 @@ class _Reach(NamedTuple):
 def has_few_keys(spec: Spec, sizes: Sizes, longest: int | None, machine: Machine) -> bool:
     """Whether a query sees so few that computing S and dP twice takes less time than its sum of dQ in memory.
 
-    `longest` bounds the keys of a packed sequence. It only guides the choice, and need not be true.
+    `longest` bounds the keys of a packed sequence. It need not be true, so under `deterministic` it does not count.
+    What a score function costs is not known here.
     """
-    sum_bytes = 4 * round_up(spec.dim, 64)
-    if sizes.batch * sizes.heads * sizes.seq_q * sum_bytes <= _CACHED_SUM_BYTES:
+    sum_bytes, longest = 4 * round_up(spec.dim, 64), None if spec.options.deterministic else longest
+    if spec.score is not None or sizes.batch * sizes.heads * sizes.seq_q * sum_bytes <= _CACHED_SUM_BYTES:
         return False
     options = sum(map(bool, (spec.biased, spec.alibi, spec.options.softcap, spec.options.dropout)))
     channels = spec.dim + spec.dim_v + _SCORE_CHANNELS + options * _OPTION_CHANNELS
@@ -75,7 +76,7 @@ def has_few_keys(spec: Spec, sizes: Sizes, longest: int | None, machine: Machine
 
 
 def _keys_of_a_query(spec: Spec, sizes: Sizes, longest: int | None) -> int:
-    """On average, with the hidden ones in its tiles. What a mask or padding hides is not known here."""
+    """On average, with the hidden ones in its tiles. It knows nothing of masks, padding and offsets."""
     left, right, queries, keys = spec.options.left, spec.options.right, sizes.seq_q, sizes.seq_k
     if spec.packed:  # most queries are in the longer sequences
         keys = (keys // sizes.sequences + min(longest or keys, keys)) // 2

@@ -1,8 +1,8 @@
-"""Chooses the backward kernels: the fewest passes, with the widest blocks that fit."""
+"""Chooses the backward kernels: the passes, with the widest blocks that fit."""
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from undivided.backends.common.plans import Machine
@@ -27,25 +27,17 @@ _FUSED_BUFFERING = [_Buffers(qk_buffers=2), _Buffers()]
 _BACKGROUND_BUFFERING = [_Buffers(qk_buffers=2, queue_depth=2), _Buffers(queue_depth=8), _Buffers(queue_depth=4)]
 
 
-def kernels(spec: Spec, bias_grad: bool) -> list[Config]:
-    """All that the backward pass is likely to launch at any size, besides a mask's."""
-    return _with_helpers(spec, [*_for_many_keys(spec), *for_few_keys(spec)], bias_grad)
-
-
-def kernels_for(spec: Spec, problem: Problem, machine: Machine) -> list[Config]:
-    is_few = backward_schedules.has_few_keys(spec, problem.sizes(), problem.max_seqlen_k, machine)
-    loops = (is_few and for_few_keys(spec)) or _for_many_keys(spec)
-    return _with_helpers(spec, loops, problem.bias is not None and problem.bias.requires_grad)
-
-
-def _for_many_keys(spec: Spec) -> tuple[Backward, ...]:
-    return *launch.likely(choices(spec)), *ordered(spec)
-
-
-def _with_helpers(spec: Spec, loops: Sequence[Backward], bias_grad: bool) -> list[Config]:
+def kernels(spec: Spec, bias_grad: bool, has_few_keys: bool = False) -> list[Config]:
+    """All that the backward pass is likely to launch, besides a mask's."""
+    loops = apart(spec) if has_few_keys else (*launch.likely(choices(spec)), *ordered(spec))
     around = [pre_post(spec, postprocess) for postprocess in {False, *(config.fused for config in loops)}]
     of_bias = [bias_gradient(spec, bits) for bits in {bias_bits(spec), 32}] if bias_grad else []
     return [*loops, *around, *of_bias, sum_parts(spec)]
+
+
+def kernels_for(spec: Spec, problem: Problem, machine: Machine) -> list[Config]:
+    has_few_keys = backward_schedules.has_few_keys(spec, problem.sizes(), problem.max_seqlen_k, machine)
+    return kernels(spec, problem.bias is not None and problem.bias.requires_grad, has_few_keys)
 
 
 def choices(spec: Spec) -> list[tuple[Backward, ...]]:
@@ -53,18 +45,13 @@ def choices(spec: Spec) -> list[tuple[Backward, ...]]:
     found = [passes(spec)]
     if spec.score is not None:
         found += [() if spec.options.deterministic else _fused(spec, _FUSED_BUFFERING)]
-        found += [_apart(spec, widest) for widest in (128, 64, 32)]
+        found += [apart(spec, widest) for widest in (128, 64, 32)]
     return [*filter(None, dict.fromkeys(found))]
 
 
 def passes(spec: Spec) -> tuple[Backward, ...]:
     """The fewest passes that together give dQ, dK and dV, at any size."""
-    return _apart(spec) if spec.options.deterministic else _fused(spec, _fused_buffering(spec)) or _apart(spec)
-
-
-def for_few_keys(spec: Spec) -> tuple[Backward, ...]:
-    """The passes that need no sum of dQ. A score function costs too much to compute twice."""
-    return _apart(spec) if spec.score is None else ()
+    return apart(spec) if spec.options.deterministic else _fused(spec, _fused_buffering(spec)) or apart(spec)
 
 
 def ordered(spec: Spec) -> tuple[Backward, ...]:
@@ -83,7 +70,8 @@ def _fused(spec: Spec, buffering: list[_Buffers], ordered: bool = False) -> tupl
     return tuple(itertools.islice(fitting, 1))
 
 
-def _apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
+def apart(spec: Spec, widest: int = 128) -> tuple[Backward, ...]:
+    """A pass by queries for dQ, which then needs no sum in memory, and one or two by keys."""
     of_keys, of_queries = (block_widths(spec, min(widest, block_tiles.widest_block(spec, x))) for x in (False, True))
     fitting = functools.partial(_fitting, spec, of_queries)
     for_dq = next(_fitting(spec, of_keys, want_dqk=True))

@@ -116,6 +116,8 @@ def every_config() -> Iterator[Config]:
         yield from training_configs(*sizes)
     for dim, fields in itertools.product((64, 128), TRAINING):
         yield from training_configs(dim, dim, **fields)
+    for dim, fields in itertools.product((64, 128), ({"mask": True}, TRAINING[-2])):
+        yield from backward_tiles.apart(_spec(dim, dim, fields))
     for fields in ({"cu_seqlens_q": True}, TRAINING[-1]):
         yield from training_configs(256, 256, **fields)
     for dim, fields in ((320, {}), (512, {}), (512, {"cu_seqlens_q": True}), (512, TRAINING[-1])):
@@ -197,7 +199,8 @@ def _for_every_size(spec: Spec, group: int, page: int) -> Iterator[Config]:
     for sizes in (every_size[0], every_size[-1]):
         yield from mask_plans.kernels(spec, sizes)
     if spec.options.needs_grad:
-        yield from backward_tiles.kernels(spec, spec.biased)
+        for has_few_keys in (False, True):
+            yield from backward_tiles.kernels(spec, spec.biased, has_few_keys)
     yield from (module.kernel(spec.out_dtype, spec.kv_dtype) for module in (appends, rotated_appends))
     yield from map(merges.kernel, (spec.out_dtype, torch.float32))
 
