@@ -30,6 +30,10 @@ def causal_flag(_: Tensor) -> dict[str, Any]:
     return {"causal": True}
 
 
+def window_option(mask: Tensor) -> dict[str, Any]:
+    return {"window": (patterns.window(mask.shape[-1]), 0)}
+
+
 def causal_intervals(mask: Tensor) -> dict[str, Any]:
     keys = torch.arange(mask.shape[-1], dtype=torch.int32, device=mask.device).view(1, 1, -1, 1)
     return {"mask": ud.masks.intervals(torch.zeros_like(keys), keys)}

@@ -134,6 +134,16 @@ SMALL = [
     for batch, seq in ((8, 256), (1, 1024))
     for causal in (False, True)
 ]
+FEW_KEYS = [
+    _plain(TOKENS // seq, seq, WIDTH // dim, dim, causal)
+    for dim in (64, 128)
+    for seq, causal in ((256, False), (512, False), (512, True), (768, True))
+]
+WINDOWS = [
+    replace(_plain(TOKENS // seq, seq, heads, dim), kv_heads=kv_heads, mask="window")
+    for heads, kv_heads, dim in ((64, 8, 64), (32, 8, 128), (16, 4, 256))
+    for seq in (2048, 8192, 16384)
+]
 LONG = _plain(2, 8192, 16, 128)
 BLOCKS = [replace(_plain(1, TOKENS, 12, 128), mask=mask) for mask in ("blocks-64", "blocks-128")]
 BIASED = [replace(_plain(8, 2048, 16, dim), bias="fixed") for dim in (64, 128)]
@@ -208,6 +218,12 @@ SUITES: dict[str, AnySuite] = {
     "short": Suite("Forward, short sequences", SHORT, DENSE),
     "forward": FORWARD,
     "backward": Suite("Backward", _backward(GRID), DENSE),
+    "few-keys": Suite("Backward, at 256 to 768 tokens", _backward(FEW_KEYS), DENSE),
+    "windows": Suite(
+        "Backward, with grouped heads under a sliding window",
+        _backward(WINDOWS),
+        _forms({"undivided": ours.window_option}) | {name: PEERS[name] for name in ("fa4", "fa3", "fa2")},
+    ),
     "tiny": Suite("Sequences of up to 144 tokens", _both_passes(TINY), DENSE),
     "fp32": Suite("In float32", _both_passes(FP32), _ours_and("efficient")),
     "wide": Suite("Head size 512", _both_passes(WIDE), _ours_and("efficient")),
