@@ -61,7 +61,7 @@ def spec_and_sizes(batch, seq, heads, dim, *, keys=None, group=1, **fields):
 def schedule_of(*shape, **fields):
     spec, sizes = spec_and_sizes(*shape, **fields)
     first, may_order = backward_tiles.passes(spec)[0], bool(backward_tiles.ordered(spec))
-    return backward_schedules.choose(spec, sizes, 132, False, first, may_order)
+    return backward_schedules.choose(spec, sizes, None, 132, False, first, may_order)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,28 @@ def test_queries_are_cut_only_where_sms_would_idle(shape, fields, runs):
 )
 def test_only_large_deterministic_calls_take_the_ordered_pass(shape, fields, is_ordered):
     assert schedule_of(*shape, **{"deterministic": True} | fields).is_ordered == is_ordered
+
+
+@pytest.mark.parametrize(
+    ("dim", "group", "fields", "heads"),
+    [
+        (128, 4, {}, 1),
+        (64, 8, {"deterministic": True}, 1),
+        (256, 2, {}, 2),  # no sum of dQ
+        (256, 8, {}, 2),
+        (512, 2, {}, 1),
+    ],
+)
+def test_under_a_window_a_tile_takes_as_few_heads_as_l2_keeps(dim, group, fields, heads):
+    assert schedule_of(4, 32768, 32, dim, group=group, left=4096, right=0, **fields).parts == group // heads
+    assert schedule_of(4, 32768, 32, dim, group=group, right=0, **fields).parts == 1
+
+
+@pytest.mark.parametrize(("bound", "parts"), [(4096, 1), (30000, 4), (None, 4)])
+def test_a_window_slides_over_packed_sequences_that_may_be_longer(bound, parts):
+    spec, _ = spec_and_sizes(1, 1, 1, 128, cu_seqlens_q=True, left=4096, right=0)
+    sizes, (first,) = Sizes(1, 2**17, 32, 1, 2**17, 8, 64, 2**17), backward_tiles.passes(spec)
+    assert backward_schedules.choose(spec, sizes, bound, 132, False, first, False).parts == parts
 
 
 def test_runs_cover_the_queries_and_no_two_ways_meet():

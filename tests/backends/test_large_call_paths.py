@@ -23,6 +23,7 @@ BACKGROUND = {
     "one_pair": Case(batch=1, seq_q=1, seq_k=1, heads=1),
     "many_waves": Case(batch=9, seq_q=700, seq_k=700, heads=24, causal=True),
     "many_waves-gqa": Case(batch=20, seq_q=400, seq_k=500, heads=24, kv_heads=6, window=(100, 30)),
+    "many_waves-gqa-causal": Case(batch=20, seq_q=400, seq_k=500, heads=24, kv_heads=6, causal=True),
     "gqa-shared_out": Case(seq_q=300, seq_k=300, heads=8, kv_heads=2, causal=True, layout="bhsd"),
     "lengths": Case(batch=4, q_lengths=(150, 0, 3, 77), kv_lengths=(210, 50, 0, 129), kv_starts=(0, 3, 0, 128)),
     "packed": packed((700, 0, 130, 257, 1), (300, 40, 0, 900, 1), spare=(37, 0), heads=4, kv_heads=2),

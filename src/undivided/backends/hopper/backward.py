@@ -181,10 +181,11 @@ class BackwardPass:
 
     def _resize(self, problem: Problem, sizes: Sizes, given: list[Layout]) -> None:
         spec, axes, (q, k, v, of_out, of_d_out) = self._spec, self._spec.options.axes, given
-        machine, passes, ordered = self._machine, self._passes, self._ordered
-        if backward_schedules.has_few_keys(spec, sizes, problem.max_seqlen_k, machine):
+        machine, bound, passes, ordered = self._machine, problem.max_seqlen_k, self._passes, self._ordered
+        if backward_schedules.has_few_keys(spec, sizes, bound, machine):
             passes, ordered = self._apart, ()
-        sharing = backward_schedules.choose(spec, sizes, machine.sms, self._masks_by_head, passes[0], bool(ordered))
+        first, may_order = passes[0], bool(ordered)
+        sharing = backward_schedules.choose(spec, sizes, bound, machine.sms, self._masks_by_head, first, may_order)
         copies, configs = sharing.copies, ordered if sharing.is_ordered else passes
         launch.compile_soon(configs)  # those that the forward's sizes did not foretell
         dq, dk, dv = Gradient(q, axes.q), Gradient(k, axes.kv, copies), Gradient(v, axes.kv, copies)

@@ -18,13 +18,14 @@ _UNEVEN_LOAD = 1.2  # of the busiest SM, over the average, where tiles are few
 _LEAST_GAIN = 1.03  # that is worth the memory and the rounding of more parts
 _MOST_BYTES = 256 << 20  # of parts, once the tiles make so many waves:
 _ENOUGH_WAVES = 3
+_SLIDING_CHANNELS = 1024  # of Q and dO in a tile's heads, that L2 keeps until the next tile's window reaches them
 _RUNS = (2, 3, 4, 8, 16)
 _MOST_WAVES_OF_RUNS = 8
 
 # For the pre- and postprocessing to run in the background of the loop:
 _LEAST_WAVES = 5  # the first wave waits for its preprocessing, and the last wave's postprocessing comes after it
 _MOST_QUERIES_PER_KEY = 2  # it is shared out by tiles of keys
-_SHORT = 768  # keys, up to which a causal pass over large heads is itself bound by memory; an H100 may want more
+_SHORT = 768  # keys, up to which a causal pass over large heads is itself bound by memory
 
 # For the ordered pass, in which tiles wait until they are a few steps apart:
 _ORDERED_WAVES = 3
@@ -60,26 +61,30 @@ class _Reach(NamedTuple):
     is_even: bool
 
 
-def has_few_keys(spec: Spec, sizes: Sizes, longest: int | None, machine: Machine) -> bool:
+def has_few_keys(spec: Spec, sizes: Sizes, bound: int | None, machine: Machine) -> bool:
     """Whether a query sees so few that computing S and dP twice takes less time than its sum of dQ in memory.
 
-    `longest` bounds the keys of a packed sequence. It need not be true, so under `deterministic` it does not count.
-    What a score function costs is not known here.
+    `bound` is `max_seqlen_k`. What a score function costs is not known here.
     """
-    sum_bytes, longest = 4 * round_up(spec.dim, 64), None if spec.options.deterministic else longest
+    sum_bytes = 4 * round_up(spec.dim, 64)
     if spec.score is not None or sizes.batch * sizes.heads * sizes.seq_q * sum_bytes <= _CACHED_SUM_BYTES:
         return False
     options = sum(map(bool, (spec.biased, spec.alibi, spec.options.softcap, spec.options.dropout)))
     channels = spec.dim + spec.dim_v + _SCORE_CHANNELS + options * _OPTION_CHANNELS
-    flops = 2 * _keys_of_a_query(spec, sizes, longest) * channels
+    flops = 2 * _keys_of_a_query(spec, sizes, bound) * channels
     return flops * machine.bandwidth < _SUM_TRIPS * sum_bytes * machine.sms * _SM_FLOPS
 
 
-def _keys_of_a_query(spec: Spec, sizes: Sizes, longest: int | None) -> int:
+def _longest(spec: Spec, sizes: Sizes, bound: int | None) -> int:
+    """Of the sequences of keys. A bound need not be true, so under `deterministic` it does not count."""
+    return sizes.seq_k if spec.options.deterministic else min(bound or sizes.seq_k, sizes.seq_k)
+
+
+def _keys_of_a_query(spec: Spec, sizes: Sizes, bound: int | None) -> int:
     """On average, with the hidden ones in its tiles. It knows nothing of masks, padding and offsets."""
     left, right, queries, keys = spec.options.left, spec.options.right, sizes.seq_q, sizes.seq_k
     if spec.packed:  # most queries are in the longer sequences
-        keys = (keys // sizes.sequences + min(longest or keys, keys)) // 2
+        keys = (keys // sizes.sequences + _longest(spec, sizes, bound)) // 2
         queries = keys * queries // sizes.seq_k
     if right is None:
         return keys
@@ -87,12 +92,15 @@ def _keys_of_a_query(spec: Spec, sizes: Sizes, longest: int | None) -> int:
     return of_triangle if left is None else min(of_triangle, left + right + Backward.tile_rows)
 
 
-def choose(spec: Spec, sizes: Sizes, sms: int, masks_by_head: bool, first: Backward, may_order: bool) -> Sharing:
+def choose(
+    spec: Spec, sizes: Sizes, bound: int | None, sms: int, masks_by_head: bool, first: Backward, may_order: bool
+) -> Sharing:
     """`first` is the first of the passes to run, unless the ordered one is chosen."""
     group, reach = sizes.heads // sizes.kv_heads, _reach(spec, sizes)
     tiles = calls.tiles(spec, sizes, sizes.seq_k, sizes.kv_heads, Backward.tile_rows)
     # Heads with different lists of blocks cannot share a tile.
-    parts = group if masks_by_head or group == 1 else _parts(spec, sizes, reach, tiles, sms)
+    most_heads = 1 if masks_by_head else _heads_in_l2(spec, sizes, bound, first.fused or may_order)
+    parts = group if most_heads == 1 or group == 1 else _parts(spec, sizes, reach, tiles, sms, most_heads)
     tiles, heads = tiles * parts, group // parts
     if may_order and tiles >= _ORDERED_WAVES * sms and heads * reach.mean >= _ORDERED_QUERIES:
         return Sharing(parts, is_ordered=True)
@@ -114,20 +122,28 @@ def _reach(spec: Spec, sizes: Sizes) -> _Reach:
     return _Reach(min(queries, window), min(queries, window), not (spec.packed or spec.masked))
 
 
-def _parts(spec: Spec, sizes: Sizes, reach: _Reach, tiles: int, sms: int) -> int:
+def _heads_in_l2(spec: Spec, sizes: Sizes, bound: int | None, sums_dq: bool) -> int:
+    """Under a sliding window, a tile reaches a query only after its neighbour has left it, for all of their heads."""
+    left, right = spec.options.left, spec.options.right
+    if left is None or right is None or left + right + Backward.tile_rows >= _longest(spec, sizes, bound):
+        return sizes.heads
+    return 1 if sums_dq else max(_SLIDING_CHANNELS // (spec.dim + spec.dim_v), 1)
+
+
+def _parts(spec: Spec, sizes: Sizes, reach: _Reach, tiles: int, sms: int, most_heads: int) -> int:
     """More parts leave SMs idle for less time at the end, but each has its costs."""
     group = sizes.heads // sizes.kv_heads
     part_bytes = 2 * sizes.batch * sizes.seq_k * sizes.kv_heads * (spec.dim + spec.dim_v)
-    best, least = 1, math.inf
-    for parts in range(1, group + 1):
+    divisors = [parts for parts in range(-(-group // most_heads), group + 1) if group % parts == 0]
+    best, least = divisors[0], math.inf
+    for parts in divisors:
         if parts * part_bytes > _MOST_BYTES and tiles * best >= _ENOUGH_WAVES * sms:
             break
-        if group % parts == 0:
-            waves = tiles * parts / sms
-            waves = math.ceil(waves) if reach.is_even else waves + _UNEVEN_TAIL
-            time = waves * (group // parts * reach.mean + _TILE_COST + _PART_COST * (parts > 1))
-            if time * _LEAST_GAIN < least:
-                best, least = parts, time
+        waves = tiles * parts / sms
+        waves = math.ceil(waves) if reach.is_even else waves + _UNEVEN_TAIL
+        time = waves * (group // parts * reach.mean + _TILE_COST + _PART_COST * (parts > 1))
+        if time * _LEAST_GAIN < least:
+            best, least = parts, time
     return best
 
 
