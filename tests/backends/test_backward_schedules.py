@@ -121,6 +121,11 @@ def test_a_window_slides_over_packed_sequences_that_may_be_longer(bound, parts):
     assert backward_schedules.choose(spec, sizes, bound, 132, False, first, False).parts == parts
 
 
+@pytest.mark.parametrize(("batch", "seq", "parts"), [(4, 16384, 4), (64, 1024, 1)])
+def test_a_long_mask_may_be_a_window(batch, seq, parts):
+    assert schedule_of(batch, seq, 32, 128, group=4, mask=True).parts == parts
+
+
 def test_runs_cover_the_queries_and_no_two_ways_meet():
     for seq, heads, deterministic in itertools.product(range(1, 20_000, 397), (1, 3, 8, 24), (False, True)):
         schedule = schedule_of(1, seq, heads, 128, deterministic=deterministic)

@@ -68,6 +68,11 @@ def test_large_cases_that_would_take_two_passes(name, dim):
     Prepared(dict(CASES)[f"large-d{dim}-{name}"], "cuda").check(HOPPER, LSE_GRAD)
 
 
+@pytest.mark.parametrize("options", [{"mask": "b1qk"}, {"window": (700, 0)}], ids=["mask", "window"])
+def test_grouped_heads_of_a_long_call_in_tiles_of_their_own(options):
+    Prepared(Case(batch=1, seq_q=4100, seq_k=4100, heads=4, kv_heads=1, **options), "cuda").check(HOPPER, LSE_GRAD)
+
+
 def test_the_background_ends_when_most_ctas_are_not_resident(backgrounds, monkeypatch):
     gpu = devices.describe(torch.device("cuda", 0))
     monkeypatch.setattr(devices, "describe", lambda _: replace(gpu, multiprocessors=4 * gpu.multiprocessors))

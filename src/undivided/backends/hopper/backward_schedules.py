@@ -19,6 +19,7 @@ _LEAST_GAIN = 1.03  # that is worth the memory and the rounding of more parts
 _MOST_BYTES = 256 << 20  # of parts, once the tiles make so many waves:
 _ENOUGH_WAVES = 3
 _SLIDING_CHANNELS = 1024  # of Q and dO in a tile's heads, that L2 keeps until the next tile's window reaches them
+_LONG_MASK = 4096  # queries, from which parts cost so little that any mask is taken for a sliding window
 _RUNS = (2, 3, 4, 8, 16)
 _MOST_WAVES_OF_RUNS = 8
 
@@ -125,7 +126,8 @@ def _reach(spec: Spec, sizes: Sizes) -> _Reach:
 def _heads_in_l2(spec: Spec, sizes: Sizes, bound: int | None, sums_dq: bool) -> int:
     """Under a sliding window, a tile reaches a query only after its neighbour has left it, for all of their heads."""
     left, right = spec.options.left, spec.options.right
-    if left is None or right is None or left + right + Backward.tile_rows >= _longest(spec, sizes, bound):
+    slides = left is not None and right is not None and left + right + Backward.tile_rows < _longest(spec, sizes, bound)
+    if not (slides or (spec.masked and sizes.seq_q >= _LONG_MASK)):
         return sizes.heads
     return 1 if sums_dq else max(_SLIDING_CHANNELS // (spec.dim + spec.dim_v), 1)
 
