@@ -68,9 +68,17 @@ def test_large_cases_that_would_take_two_passes(name, dim):
     Prepared(dict(CASES)[f"large-d{dim}-{name}"], "cuda").check(HOPPER, LSE_GRAD)
 
 
-@pytest.mark.parametrize("options", [{"mask": "b1qk"}, {"window": (700, 0)}], ids=["mask", "window"])
-def test_grouped_heads_of_a_long_call_in_tiles_of_their_own(options):
-    Prepared(Case(batch=1, seq_q=4100, seq_k=4100, heads=4, kv_heads=1, **options), "cuda").check(HOPPER, LSE_GRAD)
+@pytest.mark.parametrize(
+    ("options", "long_mask", "parts"),
+    [({"mask": "b1qk"}, 500, 4), ({"mask": "b1qk"}, 501, 1), ({"window": (200, 0)}, 501, 4)],
+    ids=["long_mask", "short_mask", "window"],
+)
+def test_grouped_heads_of_a_long_call_in_tiles_of_their_own(options, long_mask, parts, monkeypatch):
+    chosen, choose = [], backward_schedules.choose
+    monkeypatch.setattr(backward_schedules, "_LONG_MASK", long_mask)
+    monkeypatch.setattr(backward_schedules, "choose", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    Prepared(Case(batch=32, seq_q=500, seq_k=500, heads=32, kv_heads=8, **options), "cuda").check(HOPPER, LSE_GRAD)
+    assert {sharing.parts for sharing in chosen} == {parts}
 
 
 def test_the_background_ends_when_most_ctas_are_not_resident(backgrounds, monkeypatch):

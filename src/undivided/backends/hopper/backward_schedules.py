@@ -1,6 +1,7 @@
 """Decides from a call's sizes how the backward's work is shared out among tiles, warps and launches."""
 
 import math
+import sys
 from typing import NamedTuple
 
 from undivided.backends.common.plans import Machine
@@ -81,16 +82,22 @@ def _longest(spec: Spec, sizes: Sizes, bound: int | None) -> int:
     return sizes.seq_k if spec.options.deterministic else min(bound or sizes.seq_k, sizes.seq_k)
 
 
+def _window(spec: Spec) -> int:
+    """The most columns that a tile's rows see between them."""
+    left, right = spec.options.left, spec.options.right
+    return sys.maxsize if left is None or right is None else left + right + Backward.tile_rows
+
+
 def _keys_of_a_query(spec: Spec, sizes: Sizes, bound: int | None) -> int:
     """On average, with the hidden ones in its tiles. It knows nothing of masks, padding and offsets."""
-    left, right, queries, keys = spec.options.left, spec.options.right, sizes.seq_q, sizes.seq_k
+    right, queries, keys = spec.options.right, sizes.seq_q, sizes.seq_k
     if spec.packed:  # most queries are in the longer sequences
         keys = (keys // sizes.sequences + _longest(spec, sizes, bound)) // 2
         queries = keys * queries // sizes.seq_k
     if right is None:
         return keys
     of_triangle = keys - max(min(queries, keys) - 2 * right - Backward.tile_rows, 0) // 2
-    return of_triangle if left is None else min(of_triangle, left + right + Backward.tile_rows)
+    return min(of_triangle, _window(spec))
 
 
 def choose(
@@ -115,18 +122,15 @@ def run_length(seq_q: int, runs: int) -> int:
 
 
 def _reach(spec: Spec, sizes: Sizes) -> _Reach:
-    left, right = spec.options.left, spec.options.right
-    queries = sizes.seq_q // (sizes.sequences if spec.packed else 1)
-    window = queries if left is None or right is None else left + right + Backward.tile_rows
-    if right is not None and window >= queries:
+    queries, window = sizes.seq_q // (sizes.sequences if spec.packed else 1), _window(spec)
+    if spec.options.right is not None and window >= queries:
         return _Reach(queries // 2 + Backward.tile_rows // 2, queries, False)
     return _Reach(min(queries, window), min(queries, window), not (spec.packed or spec.masked))
 
 
 def _heads_in_l2(spec: Spec, sizes: Sizes, bound: int | None, sums_dq: bool) -> int:
     """Under a sliding window, a tile reaches a query only after its neighbour has left it, for all of their heads."""
-    left, right = spec.options.left, spec.options.right
-    slides = left is not None and right is not None and left + right + Backward.tile_rows < _longest(spec, sizes, bound)
+    slides = _window(spec) < _longest(spec, sizes, bound)
     if not (slides or (spec.masked and sizes.seq_q >= _LONG_MASK)):
         return sizes.heads
     return 1 if sums_dq else max(_SLIDING_CHANNELS // (spec.dim + spec.dim_v), 1)
